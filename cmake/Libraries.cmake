@@ -1,0 +1,23 @@
+find_package(Threads REQUIRED)
+find_package(spdlog REQUIRED)
+find_package(nlohmann_json REQUIRED)
+
+# Several of these ship no CMake package, or one whose name differs between distributions.
+function(stillframe_import name header)
+  find_path(${name}_INCLUDE ${header} REQUIRED)
+  add_library(ext::${name} INTERFACE IMPORTED)
+  target_include_directories(ext::${name} INTERFACE "${${name}_INCLUDE}")
+  if(ARGN)
+    find_library(${name}_LIBRARY ${ARGN} REQUIRED)
+    target_link_libraries(ext::${name} INTERFACE "${${name}_LIBRARY}")
+  endif()
+endfunction()
+
+stillframe_import(asio boost/asio/io_context.hpp)
+stillframe_import(caf caf/actor_system.hpp caf_core)
+stillframe_import(cli11 CLI/CLI.hpp)
+stillframe_import(msgpack msgpack.hpp)
+stillframe_import(uring liburing.h uring)
+stillframe_import(xxhash xxhash.h xxhash)
+stillframe_import(yaml yaml-cpp/yaml.h yaml-cpp)
+target_compile_definitions(ext::msgpack INTERFACE MSGPACK_NO_BOOST)

@@ -1,0 +1,77 @@
+#include "core/text.hpp"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <iomanip>
+#include <random>
+
+namespace stillframe {
+namespace {
+
+std::string three_digits(double value) {
+  const int decimals = value < 10 ? 2 : static_cast<int>(value < 100);
+  return concat(std::fixed, std::setprecision(decimals), value);
+}
+
+}  // namespace
+
+std::string format_bytes(uint64_t bytes) {
+  constexpr std::array units{" B", " kB", " MB", " GB", " TB"};
+  auto value = static_cast<double>(bytes);
+  size_t unit = 0;
+  for (; value >= 1000 && unit + 1 < units.size(); ++unit) value /= 1000;
+  return (unit == 0 ? std::to_string(bytes) : three_digits(value)) + units.at(unit);
+}
+
+std::string format_seconds(double seconds) {
+  return seconds < 1 ? three_digits(seconds * 1000) + " ms" : three_digits(seconds) + " s";
+}
+
+std::string format_transfer(uint64_t bytes, double seconds) {
+  const auto rate = static_cast<uint64_t>(static_cast<double>(bytes) / std::max(seconds, 1e-6));
+  return concat(format_bytes(bytes), " in ", format_seconds(seconds), " (", format_bytes(rate), "/s)");
+}
+
+std::string format_dims(const std::vector<int64_t>& dims) {
+  std::string out;
+  for (const int64_t dim : dims) out += (out.empty() ? "" : ", ") + std::to_string(dim);
+  return "[" + out + "]";
+}
+
+std::string format_list(const std::vector<std::string>& items) {
+  const size_t shown = std::min<size_t>(items.size(), 12);
+  std::string out;
+  for (size_t i = 0; i < shown; ++i) out += (i == 0 ? "" : ", ") + items[i];
+  return shown == items.size() ? out : concat(out, " and ", items.size() - shown, " more");
+}
+
+std::string format_ranks(const std::vector<int>& ranks) {
+  std::vector<std::string> numbers;
+  numbers.reserve(ranks.size());
+  for (const int rank : ranks) numbers.push_back(std::to_string(rank));
+  return (ranks.size() == 1 ? "rank " : "ranks ") + format_list(numbers);
+}
+
+std::optional<int64_t> parse_count(std::string_view text) {
+  int64_t value = 0;
+  const char* end = text.data() + text.size();
+  const auto parsed = std::from_chars(text.data(), end, value);
+  if (parsed.ec != std::errc() || parsed.ptr != end || text.front() == '-') return std::nullopt;
+  return value;
+}
+
+std::string random_id() {
+  std::random_device source;
+  return concat(std::hex, std::setfill('0'), std::setw(8), source(), std::setw(8), source());
+}
+
+double seconds_since(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+Clock::duration to_duration(double seconds) {
+  return std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
+}
+
+}  // namespace stillframe

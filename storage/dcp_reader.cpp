@@ -1,0 +1,134 @@
+#include "storage/dcp_reader.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <unordered_map>
+
+#include "core/error.hpp"
+#include "storage/pickle_reader.hpp"
+#include "storage/zip_reader.hpp"
+
+namespace stillframe {
+namespace {
+
+using Kind = Pickled::Kind;
+
+template <class Visit>
+void for_each_item(const Pickled& dict, const Visit& visit) {
+  if (dict.kind != Kind::dict) throw Damage("it does not have the structure of DCP's metadata");
+  for (size_t i = 0; i < dict.items.size(); i += 2) visit(dict.at(i), dict.at(i + 1));
+}
+
+Entry describe(std::string_view name, const Pickled& record, const Pickled* path, const ItemBytesOf& item_bytes_of) {
+  Entry entry;
+  if (path == nullptr) append_key(entry, {name});
+  for (size_t i = 0; path != nullptr && i < path->items.size(); ++i) {
+    const Pickled& key = path->at(i);
+    key.kind == Kind::integer ? append_key(entry, {std::to_string(key.integer), true}) : append_key(entry, {key.as_text()});
+  }
+  if (entry.name != name) throw Damage("'", name, "' has the path of '", entry.name, "'");
+  if (record.global_name() == "BytesStorageMetadata") {
+    entry.shape = {1};
+    entry.chunks.push_back({whole(entry.shape)});
+  } else {
+    entry.dtype = record["properties"].at(Pickled::kState).at(0).global_name();
+    entry.item_bytes = item_bytes_of(entry.dtype);
+    entry.shape = record["size"].as_dims();
+    for (const Pickled* chunk : record["chunks"].items) {
+      Box box{(*chunk)["offsets"].as_dims(), (*chunk)["sizes"].as_dims()};
+      if (std::ranges::count(box.size, 0) == 0) entry.chunks.push_back({std::move(box)});
+    }
+  }
+  validate(entry);
+  return entry;
+}
+
+struct Location {
+  int32_t file = 0;
+  ByteRange archive;
+};
+
+std::map<std::pair<std::string_view, Dims>, Location> locations_in(const Pickled& storage, std::vector<std::string>& file_names) {
+  std::map<std::pair<std::string_view, Dims>, Location> locations;
+  std::unordered_map<std::string_view, int32_t> files;
+  for_each_item(storage, [&](const Pickled& index, const Pickled& place) {
+    const std::string_view name = place["relative_path"].as_text();
+    if (!is_plain_name(name)) throw Damage("it points outside its folder, at '", name, "'");
+    const Pickled* transforms = place.find("transform_descriptors");
+    if (transforms != nullptr && !transforms->items.empty()) throw Error("DCP checkpoints with compression or other stream transforms are not supported");
+    const auto [file, added] = files.try_emplace(name, static_cast<int32_t>(files.size()));
+    if (added) file_names.emplace_back(name);
+    const Pickled* offset = index.find("offset");
+    locations[{index["fqn"].as_text(), offset != nullptr && offset->kind != Kind::none ? offset->as_dims() : Dims()}] = {
+        file->second, {static_cast<uint64_t>(place["offset"].as_integer()), static_cast<uint64_t>(place["length"].as_integer())}};
+  });
+  return locations;
+}
+
+}  // namespace
+
+DcpContents parse_dcp_metadata(std::string_view bytes, const ItemBytesOf& item_bytes_of) {
+  const Pickle pickle(bytes);
+  DcpContents contents;
+  const auto locations = locations_in(pickle.root()["storage_data"], contents.file_names);
+  std::unordered_map<std::string_view, const Pickled*> paths;
+  if (const Pickled* planner = pickle.root().find("planner_data"); planner != nullptr && planner->kind == Kind::dict) {
+    for_each_item(*planner, [&](const Pickled& name, const Pickled& path) { paths[name.as_text()] = &path; });
+  }
+  std::vector<uint64_t>& file_bytes = contents.plan.file_bytes;
+  file_bytes.resize(contents.file_names.size());
+  std::vector<uint64_t> claimed(file_bytes.size());
+  for_each_item(pickle.root()["state_dict_metadata"], [&](const Pickled& name, const Pickled& record) {
+    Entry& entry = contents.plan.entries.emplace_back(describe(name.as_text(), record, paths[name.as_text()], item_bytes_of));
+    for (Chunk& chunk : entry.chunks) {
+      const auto found = locations.find({entry.name, entry.is_value() ? Dims() : chunk.box.offset});
+      if (found == locations.end()) throw Damage("it does not say where '", entry.name, "' is");
+      const auto& [file, archive] = found->second;
+      if (std::max({archive.offset, archive.bytes, claimed[file]}) > kMaxTensorBytes || entry.bytes_of(chunk.box) > archive.bytes) {
+        throw Damage("it places '", entry.name, "' outside its file");
+      }
+      chunk.file = file;
+      chunk.offset = archive.offset;
+      // Items that share bytes would let a small file ask for any amount of memory. Only tied names may.
+      const bool first_use = contents.archive_bytes.emplace(std::pair(file, archive.offset), archive.bytes).second;
+      claimed[file] += first_use ? archive.bytes : archive.bytes / 64;
+      file_bytes[file] = std::max({file_bytes[file], archive.offset + archive.bytes, claimed[file] / 2});
+    }
+  });
+  return contents;
+}
+
+void locate_elements(const Reader& file, ByteRange archive, Read& read) {
+  ZipReader zip(file, archive.offset, archive.bytes);
+  const std::string bytes = zip.read("data.pkl");
+  const Pickle pickle(bytes);
+  const Entry& entry = *read.wanted->entry;
+  const Dims& shape = read.chunk->box.size;
+  const Pickled& arguments = pickle.root().at(Pickled::kArguments);
+  const Dims strides = arguments.at(3).as_dims();
+  const auto [start, size] = zip.locate(concat("data/", arguments.at(0).at(0).at(2).as_text()));
+  bool dense = arguments.at(1).as_integer() == 0 && arguments.at(2).as_dims() == shape && strides.size() == shape.size() &&
+               size == entry.bytes_of(read.chunk->box);
+  read.order.resize(dense ? shape.size() : 0);
+  std::iota(read.order.begin(), read.order.end(), 0);
+  std::ranges::stable_sort(read.order, std::greater(), [&](size_t d) { return strides[d]; });
+  int64_t expected = 1;
+  for (size_t i = read.order.size(); i > 0; --i) {
+    const size_t d = read.order[i - 1];
+    dense &= shape[d] == 1 || strides[d] == expected;
+    expected *= shape[d];
+  }
+  if (!dense) throw Damage("the stored part of '", entry.name, "' does not match DCP's metadata");
+  read.offset = start;
+}
+
+ArchivedValue read_archived_value(const Reader& file, ByteRange archive) {
+  ZipReader zip(file, archive.offset, archive.bytes);
+  ArchivedValue value{zip.read("data.pkl"), {}};
+  for (const std::string& name : zip.names()) {
+    if (name.starts_with("data/")) value.storages[name.substr(5)] = zip.read(name);
+  }
+  return value;
+}
+
+}  // namespace stillframe

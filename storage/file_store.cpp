@@ -1,0 +1,166 @@
+#include "storage/file_store.hpp"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include "core/error.hpp"
+#include "storage/descriptor.hpp"
+#include "storage/page_writer.hpp"
+
+namespace stillframe {
+namespace {
+
+namespace fs = std::filesystem;
+
+[[noreturn]] void fail(std::string_view action, const std::string& path, int code = errno) {
+  throw Error("cannot ", action, " ", path, ": ", system_message(code));
+}
+
+bool is_absent(int code) { return code == ENOENT || code == ENOTDIR; }
+
+// File systems without direct I/O refuse the flag, and the page cache serves them.
+void bypass_page_cache(int fd) { ::fcntl(fd, F_SETFL, O_DIRECT); }
+
+Descriptor create_file(const std::string& path) {
+  Descriptor file(::open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC | O_NOFOLLOW, 0666));
+  if (!file) fail("create", path);
+  return file;
+}
+
+void sync_path(const fs::path& path) {
+  const Descriptor folder(::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  // EINVAL comes from file systems that have nothing to sync for a folder.
+  if (!folder || (::fsync(folder.get()) != 0 && errno != EINVAL)) fail("sync", path);
+}
+
+void make_synced(const fs::path& folder) {
+  std::error_code unknown;
+  if (fs::is_directory(folder, unknown)) return;
+  const fs::path parent = fs::absolute(folder).parent_path();
+  make_synced(parent);
+  if (::mkdir(folder.c_str(), 0777) != 0) {
+    const int code = errno;
+    if (!fs::is_directory(folder, unknown)) fail("create the folder", folder, code);
+  }
+  sync_path(parent);
+}
+
+class FileReader final : public Reader {
+ public:
+  FileReader(std::string path, Descriptor file, uint64_t size) : path_(std::move(path)), file_(std::move(file)), size_(size) {}
+
+  uint64_t size() const override { return size_; }
+
+  Bytes read(uint64_t offset, uint64_t bytes, Scratch& scratch) const override {
+    if (offset >= size_) return {};
+    const uint64_t skipped = offset % kPageBytes;
+    const uint64_t needed = skipped + std::min(bytes, size_ - offset);
+    const uint64_t padded = round_up(needed, kPageBytes);
+    char* memory = scratch.reserve(padded);
+    uint64_t got = 0;
+    while (got < needed) {
+      const ssize_t count = ::pread(file_.get(), memory + got, padded - got, static_cast<off_t>(offset - skipped + got));
+      if (count < 0 && errno == EINTR) continue;
+      if (count < 0) fail("read", path_);
+      if (count == 0) throw Damage(path_, " was cut short while it was read");
+      got += count;
+    }
+    return {memory + skipped, needed - skipped};
+  }
+
+ private:
+  std::string path_;
+  Descriptor file_;
+  uint64_t size_;
+};
+
+}  // namespace
+
+std::string FileStore::locate(const std::string& path) const { return path.empty() ? root_ : root_ / path; }
+
+std::vector<std::string> FileStore::list(const std::string& folder) const {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (fs::directory_iterator it(locate(folder), error); !error && it != fs::directory_iterator(); it.increment(error)) {
+    names.push_back(it->path().filename());
+  }
+  if (error && !is_absent(error.value())) fail("list", locate(folder), error.value());
+  return names;
+}
+
+std::optional<FileStatus> FileStore::status(const std::string& path) const {
+  const std::string full = locate(path);
+  // Opening makes NFS ask the server, where stat() would answer from its cache.
+  const Descriptor file(::open(full.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  if (!file && is_absent(errno)) return std::nullopt;
+  struct stat status {};
+  if (!file || ::fstat(file.get(), &status) != 0) fail("examine", full);
+  return FileStatus{static_cast<uint64_t>(status.st_size), (status.st_mtim.tv_sec * 1'000'000'000) + status.st_mtim.tv_nsec};
+}
+
+std::unique_ptr<Reader> FileStore::open(const std::string& path) const {
+  const std::string full = locate(path);
+  // A link could lead out of the checkpoint, and a pipe would block for ever.
+  Descriptor file(::open(full.c_str(), O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK));
+  if (!file && is_absent(errno)) throw Damage(full, " is missing");
+  if (!file && errno == ELOOP) throw Error(full, " is a symbolic link. Copy the checkpoint with `cp -rL`");
+  struct stat status {};
+  if (!file || ::fstat(file.get(), &status) != 0) fail("open", full);
+  if (!S_ISREG(status.st_mode)) throw Damage(full, " is not a regular file");
+  if (static_cast<uint64_t>(status.st_size) >= 8 * kMiB) bypass_page_cache(file.get());
+  return std::make_unique<FileReader>(full, std::move(file), status.st_size);
+}
+
+void FileStore::make_folder(const std::string& folder) { make_synced(locate(folder)); }
+
+bool FileStore::create_marker(const std::string& path) {
+  const std::string full = locate(path);
+  const Descriptor file(::open(full.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  if (!file && errno != EEXIST) fail("create", full);
+  return static_cast<bool>(file);
+}
+
+void FileStore::touch(const std::string& path) {
+  const std::string full = locate(path);
+  if (::utimensat(AT_FDCWD, full.c_str(), nullptr, 0) != 0) fail("touch", full);
+}
+
+void FileStore::write(const std::string& path, Bytes content) {
+  const Descriptor file = create_file(locate(path));
+  finish_write(path, file.get(), write_plainly(file.get(), content, 0), content.size());
+}
+
+void FileStore::write_pages(const std::string& path, Bytes content, const OnPart& on_part) {
+  const Descriptor file = create_file(locate(path));
+  bypass_page_cache(file.get());
+  // Direct writes that extend a file run one at a time, and a full disk shows sooner this way.
+  const bool full = ::fallocate(file.get(), 0, 0, static_cast<off_t>(content.size())) != 0 && errno == ENOSPC;
+  finish_write(path, file.get(), full ? ENOSPC : stream_pages(file.get(), content, on_part), content.size());
+}
+
+void FileStore::finish_write(const std::string& path, int fd, int error, uint64_t bytes) const {
+  if (error == 0 && ::fdatasync(fd) != 0) error = errno;
+  if (error == ENOSPC) {
+    std::ignore = ::ftruncate(fd, 0);
+    std::error_code unknown;
+    throw Error("no space left in ", root_.string(), " (a file needs ", format_bytes(bytes), ", ",
+                format_bytes(fs::space(root_, unknown).available), " free). Free some space, or set keep.last");
+  }
+  if (error != 0) fail("write", locate(path), error);
+}
+
+void FileStore::rename(const std::string& from, const std::string& to) {
+  std::error_code error;
+  fs::rename(locate(from), locate(to), error);
+  if (error) fail("move " + locate(from) + " to", locate(to), error.value());
+}
+
+void FileStore::remove(const std::string& path) {
+  std::error_code error;
+  fs::remove_all(locate(path), error);
+  if (error && !is_absent(error.value())) fail("remove", locate(path), error.value());
+}
+
+void FileStore::sync_folder(const std::string& folder) { sync_path(locate(folder)); }
+
+}  // namespace stillframe

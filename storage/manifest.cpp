@@ -1,0 +1,61 @@
+#include "storage/manifest.hpp"
+
+#include <nlohmann/json.hpp>
+
+#include "core/error.hpp"
+#include "storage/hash.hpp"
+
+namespace stillframe {
+namespace {
+
+using nlohmann::json;
+
+constexpr uint64_t kMaxManifestBytes = 16 * kMiB;
+constexpr int kMaxManifestDepth = 8;
+constexpr int64_t kMaxSequence = int64_t{1} << 53;
+
+// Over the compact form with sorted keys, so that an editor's spacing or line ends do not matter.
+std::string hash_of_fields(const json& fields) { return hash_of(fields.dump()).hex(); }
+
+}  // namespace
+
+std::string render_manifest(const Manifest& manifest) {
+  const Commit& commit = manifest.commit;
+  json fields{{"format", kFormatVersion}, {"step", commit.step},     {"sequence", commit.sequence},
+              {"parent", commit.parent},  {"launch", commit.launch}, {"number", commit.number},
+              {"rescued", commit.rescued}, {"time", manifest.time},  {"bytes", manifest.bytes},
+              {"world_size", manifest.indexes.size()}, {"indexes", manifest.indexes}};
+  fields["hash"] = hash_of_fields(fields);
+  return fields.dump(1) + "\n";
+}
+
+Manifest parse_manifest(std::string_view text, const std::string& where) {
+  try {
+    json fields = json::parse(text, [&](int depth, json::parse_event_t, json&) {
+      if (depth > kMaxManifestDepth) throw Damage(where, " nests deeper than ", kMaxManifestDepth, " levels");
+      return true;
+    });
+    const std::string hash = fields.at("hash");
+    fields.erase("hash");
+    if (hash != hash_of_fields(fields)) throw Damage(where, " does not match its hash");
+    if (fields.at("format") != kFormatVersion) {
+      throw Error(where, " has format version ", fields.at("format").dump(), ", and this release reads version ", kFormatVersion, ". Upgrade stillframe");
+    }
+    Manifest manifest{{fields.at("step"), fields.at("sequence"), fields.at("parent"), fields.at("launch"), fields.at("number"), fields.at("rescued")},
+                      fields.at("time"), fields.at("bytes"), fields.at("indexes")};
+    const int64_t sequence = manifest.commit.sequence;
+    if (!is_plain_name(manifest.save_id()) || manifest.indexes.empty() || sequence < 1 || sequence > kMaxSequence) {
+      throw Damage(where, " is malformed");
+    }
+    return manifest;
+  } catch (const json::exception&) {
+    throw Damage(where, " is malformed");
+  }
+}
+
+Manifest read_manifest(const Store& store, const std::string& folder) {
+  const std::string path = join(folder, kManifestName);
+  return parse_manifest(store.read_all(path, kMaxManifestBytes), store.locate(path));
+}
+
+}  // namespace stillframe

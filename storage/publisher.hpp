@@ -1,0 +1,50 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "storage/index.hpp"
+#include "storage/run_folder.hpp"
+
+namespace stillframe {
+
+/// Turns complete sets of receipts into checkpoints, and deletes checkpoints. It may be killed at
+/// any point: a later `commit` of the same save goes on from there.
+class Publisher {
+ public:
+  /// `check_lease` runs before each commit or deletion, and throws to forbid it.
+  Publisher(Store& store, std::function<void()> check_lease) : store_(&store), check_lease_(std::move(check_lease)), surveyor_(store) {}
+
+  struct Published {
+    SaveInfo save;
+    uint64_t bytes = 0;
+  };
+
+  /// The ids of the saves that are not committed or discarded, each launch's oldest first.
+  std::vector<std::string> pending() const;
+  bool is_complete(const std::string& save_id) const;
+  /// Publishes a complete save.
+  Published commit(const std::string& save_id);
+  /// Applies the save's retention policy, and returns the steps that went to the trash.
+  std::vector<int64_t> retire(const SaveInfo& save);
+  /// Moves a damaged step out of retention's reach, and returns its new name.
+  std::string set_aside(int64_t step);
+  void discard(const std::string& save_id);
+  void empty_trash();
+  /// Call it when another process may have changed the folder.
+  void forget_history() { surveyor_ = Surveyor(*store_); }
+
+ private:
+  Commit place_in_history(const SaveInfo& save);
+  Manifest stage(const SaveInfo& save);
+  void replace(const Manifest& manifest, const std::string& target);
+  void move_to_trash(const std::string& path);
+
+  Store* store_;
+  std::function<void()> check_lease_;
+  Surveyor surveyor_;
+  /// Each rank's tensor plan at the last commit.
+  std::vector<SharedPlan> plans_;
+};
+
+}  // namespace stillframe

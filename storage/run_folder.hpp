@@ -1,0 +1,54 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "storage/manifest.hpp"
+
+namespace stillframe {
+
+inline const std::string kControlFolder = ".stillframe";
+inline const std::string kPendingFolder = kControlFolder + "/pending";
+inline const std::string kTrashFolder = kControlFolder + "/trash";
+inline const std::string kSetAsidePrefix = "damaged-";
+
+std::string step_folder(int64_t step);
+
+/// The random id of a run's folder, which this creates if need be. A folder that is deleted and made
+/// again gets another.
+std::string folder_id(Store& store);
+bool has_folder_id(const Store& store, const std::string& id);
+
+/// A `step-N` folder without a usable manifest.
+struct Unreadable {
+  int64_t step = 0;
+  std::string cause;
+  /// stillframe wrote it. Otherwise it is another tool's, and is never moved or replaced.
+  bool ours = false;
+};
+
+struct Survey {
+  History history;
+  std::vector<Unreadable> unreadable;
+  std::vector<std::string> set_aside;
+
+  /// The committed steps, oldest first.
+  std::vector<int64_t> steps() const;
+};
+
+/// Reads what a run's folder holds. Manifests are read once, so the lease holder surveys cheaply.
+class Surveyor {
+ public:
+  explicit Surveyor(const Store& store) : store_(&store) {}
+
+  Survey survey();
+  /// Call it before a step is replaced.
+  void forget(int64_t step) { known_.erase(step_folder(step)); }
+
+ private:
+  const Store* store_;
+  std::map<std::string, Commit> known_;
+};
+
+}  // namespace stillframe
