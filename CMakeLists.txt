@@ -28,7 +28,9 @@ target_compile_definitions(keeper PUBLIC STILLFRAME_VERSION="${PROJECT_VERSION}"
 add_executable(stillframe cli/main.cpp)
 target_link_libraries(stillframe PRIVATE keeper ext::cli11)
 install(TARGETS stillframe DESTINATION stillframe COMPONENT python)
-install(TARGETS stillframe DESTINATION "${SKBUILD_SCRIPTS_DIR}/" COMPONENT python)
+if(SKBUILD)
+  install(TARGETS stillframe DESTINATION "${SKBUILD_SCRIPTS_DIR}" COMPONENT python)
+endif()
 
 if(STILLFRAME_PYTHON)
   include(cmake/Torch.cmake)

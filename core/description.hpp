@@ -17,6 +17,8 @@ struct Described {
   bool frozen = false;
   /// Nothing but an optimizer's step is expected to write it.
   bool fenceable = false;
+  /// Replicas are taken to be equal without proof, as DCP takes them.
+  bool unchecked = false;
 };
 
 using Description = std::vector<Described>;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/capture_policy.hpp"
+#include "core/error.hpp"
 
 namespace stillframe {
 
@@ -43,11 +44,18 @@ struct Sampling {
   uint64_t seed = 0;
 };
 
+/// The device had less memory to spare than it seemed to.
+class DeviceFull : public Error {
+ public:
+  using Error::Error;
+};
+
 /// The live tensors of one call. It keeps their memory alive.
 class Tensors : public Destination {
  public:
   virtual bool is_contiguous(size_t tensor) const = 0;
-  /// Once this returns, the trainer may change any tensor that is not fenced.
+  /// Once this returns, the trainer may change any tensor that is not fenced. If it throws DeviceFull,
+  /// it can be called again with nothing buffered.
   virtual std::unique_ptr<Drain> begin_capture(const CaptureModes& modes, const std::vector<Copy>& replicas, Sampling sampling, char* host) = 0;
 };
 

@@ -22,7 +22,7 @@ std::vector<Holding> holdings_of(const Description& description) {
   std::vector<Holding> holdings;
   std::unordered_set<uint64_t> seen;
   for (const Described& described : description) {
-    if (described.entry.sharing != Sharing::replicated) continue;
+    if (described.entry.sharing != Sharing::replicated || !described.entry.alias_of.empty()) continue;
     const uint64_t anchor = anchor_id(described);
     for (const Chunk& chunk : described.entry.chunks) {
       const uint64_t bytes = described.entry.bytes_of(chunk.box);

@@ -60,16 +60,17 @@ CapturePlan make_plan(const Description& description, const Ownership& ownership
     for (const Chunk& held : std::exchange(entry.chunks, {})) {
       const Duty duty = ownership.duty(described, held.box);
       const bool shared = duty != Duty::sole_holder;
-      for (Box& box : split(held.box, max_elements)) {
+      const bool fingerprinted = shared && !described.unchecked;
+      for (Box& box : entry.alias_of.empty() ? split(held.box, max_elements) : std::vector<Box>()) {
         Copy copy{.tensor = tensor,
                   .box = relative_to(box, held.box.offset),
                   .bytes = entry.bytes_of(box),
                   .entry = result.plan.entries.size() - 1,
                   .on_accelerator = entry.on_accelerator,
                   .fenceable = described.fenceable};
-        if (shared) result.replicas.push_back(copy);
+        if (fingerprinted) result.replicas.push_back(copy);
         if (duty != Duty::witness) unplaced.push_back({std::move(copy), entry.chunks.size(), described.frozen, shared});
-        entry.chunks.push_back({.box = std::move(box), .fingerprinted = shared});
+        entry.chunks.push_back({.box = std::move(box), .fingerprinted = fingerprinted});
       }
       ++tensor;
     }

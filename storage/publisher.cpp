@@ -19,9 +19,13 @@ void check_same_step(const std::vector<Receipt>& receipts) {
 
 }  // namespace
 
+bool is_earlier(const std::string& save_id, const std::string& other) {
+  return save_id.size() == other.size() ? save_id < other : save_id.size() < other.size();
+}
+
 std::vector<std::string> Publisher::pending() const {
   std::vector<std::string> ids = store_->list(kPendingFolder);
-  std::ranges::sort(ids, {}, [](const std::string& id) { return std::pair(id.size(), std::string_view(id)); });
+  std::ranges::sort(ids, is_earlier);
   return ids;
 }
 

@@ -8,6 +8,9 @@
 
 namespace stillframe {
 
+/// Orders the ids of one launch's saves by their numbers.
+bool is_earlier(const std::string& save_id, const std::string& other);
+
 /// Turns complete sets of receipts into checkpoints, and deletes checkpoints. It may be killed at
 /// any point: a later `commit` of the same save goes on from there.
 class Publisher {

@@ -1,0 +1,56 @@
+#include <bit>
+
+#include "binding.hpp"
+#include "storage/pickle_reader.hpp"
+
+namespace stillframe {
+namespace {
+
+using Kind = Pickled::Kind;
+
+py::object own(PyObject* object) {
+  if (object == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(object);
+}
+
+// Only `builder` turns a name into an object, and it knows a fixed few.
+py::object to_python(const Pickled& node, const py::object& builder) {
+  const auto items = [&] {
+    py::list list;
+    for (const Pickled* item : node.items) list.append(to_python(*item, builder));
+    return list;
+  };
+  const auto part = [&](size_t index) { return to_python(node.at(index), builder); };
+  switch (node.kind) {
+    case Kind::none: return py::none();
+    case Kind::boolean: return py::bool_(node.integer != 0);
+    case Kind::integer: return py::int_(node.integer);
+    case Kind::big_integer: return py::type::of(py::int_()).attr("from_bytes")(py::bytes(node.text), "little", py::arg("signed") = true);
+    case Kind::real: return py::float_(std::bit_cast<double>(node.integer));
+    case Kind::text: return own(PyUnicode_DecodeUTF8(node.text.data(), std::ssize(node.text), "surrogatepass"));
+    case Kind::bytes: return py::bytes(node.text);
+    case Kind::byte_array: return py::bytearray(node.text.data(), node.text.size());
+    case Kind::tuple: return py::tuple(items());
+    case Kind::list: return items();
+    case Kind::set: return py::set(items());
+    case Kind::frozen_set: return py::frozenset(items());
+    case Kind::global: return builder.attr("named")(part(0), part(1));
+    case Kind::persistent_id: return builder.attr("storage")(part(0));
+    case Kind::call:
+      return builder.attr("call")(lenient_text(node.at(Pickled::kCallable).at(0).text), lenient_text(node.global_name()), part(Pickled::kArguments),
+                                  part(Pickled::kState), part(Pickled::kListItems), part(Pickled::kDictItems));
+    case Kind::dict: break;
+  }
+  py::dict dict;
+  for (size_t i = 0; i < node.items.size(); i += 2) dict[part(i)] = part(i + 1);
+  return dict;
+}
+
+}  // namespace
+
+void bind_pickles(py::module_& module) {
+  module.def("unpickle", [](const py::bytes& bytes, const py::object& builder) { return to_python(Pickle(std::string_view(bytes)).root(), builder); });
+  module.def("fingerprint", [](const py::bytes& bytes) { return Pickle(std::string_view(bytes)).fingerprint(); });
+}
+
+}  // namespace stillframe

@@ -1,0 +1,87 @@
+#include "runtime/rank/session.hpp"
+
+#include "describer.hpp"
+
+namespace stillframe {
+namespace {
+
+void bind_peers(py::module_& module) {
+  py::class_<Peers, std::shared_ptr<Peers>>(module, "Peers")
+      .def(py::init([](py::handle store, int rank, int world_size, double timeout_seconds) {
+        std::shared_ptr<JobStore> job_store = job_store_of(store);
+        const py::gil_scoped_release released;
+        return std::make_shared<Peers>(std::move(job_store), rank, world_size, interruptible(timeout_seconds));
+      }))
+      .def_property_readonly("rank", &Peers::rank)
+      .def_property_readonly("world_size", &Peers::world_size)
+      .def("together", [](Peers& peers, const py::function& work) { peers.together([&] { with_gil([&] { work(); }); }); }, WithoutGil())
+      .def(
+          "consult",
+          [](Peers& peers, const std::string& question, const py::function& decide) {
+            return peers.consult(question, [&](const std::vector<std::string>& questions) {
+              return with_gil([&] { return std::vector{decide(questions).cast<std::string>()}; });
+            });
+          },
+          WithoutGil());
+}
+
+std::shared_ptr<Crew> make_crew(const std::shared_ptr<Device>& device, const Config& config, const std::string& log_path, int rank) {
+  return threaded(std::make_unique<Crew>(device, config, log_path, rank));
+}
+
+std::shared_ptr<Session> open_session(const std::string& folder, const std::string& executable, const Config& config, const std::shared_ptr<Peers>& peers,
+                                      const std::shared_ptr<Device>& device, const std::shared_ptr<Crew>& standalone_crew) {
+  const py::gil_scoped_release released;
+  return threaded(std::make_unique<Session>(SessionOptions{folder, executable, config, standalone_crew != nullptr}, peers, [&](const std::string& log_path) {
+    return standalone_crew ? standalone_crew : make_crew(device, config, log_path, peers->rank());
+  }));
+}
+
+void bind_saving(py::class_<Session, std::shared_ptr<Session>>& session) {
+  session.def("share_out", &Session::share_out, WithoutGil())
+      .def(
+          "save",
+          [](Session& self, int64_t step, bool durable, const py::function& describe) {
+            return self.save(step, durable, [&] { return with_gil([&] { return describe().cast<LiveState>(); }); });
+          },
+          WithoutGil())
+      .def(
+          "next_call",
+          [](Session& self, int64_t step) {
+            const Due due = self.coordinator().next_call(step);
+            return std::tuple(due.save, due.snapshot, due.stop, due.report_up_to);
+          },
+          WithoutGil())
+      .def("report_failures", [](Session& self, int64_t up_to) { self.coordinator().report_failures(up_to, false); }, WithoutGil())
+      .def("await_fence", [](Session& self) { self.coordinator().await_fence(); }, WithoutGil())
+      .def("await_capture", [](Session& self, const SavePtr& save) { self.coordinator().await_capture(save); }, WithoutGil())
+      .def("await_outcome", [](Session& self, const SavePtr& save) { self.coordinator().await_outcome(save); }, WithoutGil())
+      .def("await_quiet", [](Session& self) { self.coordinator().await_quiet(false); }, WithoutGil())
+      .def("is_done", [](Session& self, const SavePtr& save) { return self.coordinator().is_done(save); }, WithoutGil())
+      .def("close", &Session::close, WithoutGil())
+      .def("abandon", &Session::abandon, WithoutGil());
+}
+
+}  // namespace
+
+void bind_session(py::module_& module) {
+  bind_peers(module);
+  py::class_<LiveState>(module, "LiveState").doc() = "A rank's state at one call.";
+  py::class_<Describer>(module, "Describer").def(py::init<std::shared_ptr<Device>>()).def("describe", &Describer::describe);
+  py::class_<Save, SavePtr>(module, "Save")
+      .def_readonly("step", &Save::step)
+      .def_property_readonly("error", [](const Save& save) { return lenient_text(save.failure); });
+  py::class_<Crew, std::shared_ptr<Crew>>(module, "Crew").def(py::init(&make_crew));
+
+  py::class_<Session, std::shared_ptr<Session>> session(module, "Session");
+  session.def(py::init(&open_session))
+      .def_property_readonly("folder", [](const Session& self) { return py::bytes(self.folder()); })
+      .def_property_readonly("crew", &Session::crew)
+      .def("choose_step", &Session::choose_step, WithoutGil())
+      .def("set_aside", &Session::set_aside, WithoutGil())
+      .def("borrow_memory", &Session::borrow_memory, WithoutGil())
+      .def("note_restored", &Session::note_restored, WithoutGil());
+  bind_saving(session);
+}
+
+}  // namespace stillframe

@@ -1,0 +1,83 @@
+"""What a load reads from: a checkpoint here, or a state dict in `_dict_source`."""
+
+import bisect
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from stillframe import _native, _values
+from stillframe._description import RESERVED, Path
+from stillframe._pieces import Region
+from stillframe._runtime import Runtime
+
+NamedPiece = tuple[str, torch.Tensor, Region | None]
+
+
+class Stored(NamedTuple):
+    path: Path
+    dtype: torch.dtype | None  # None for a Python value.
+    shape: tuple[int, ...]
+    alias_of: str = ""
+    placement: str = ""
+    on_accelerator: bool = False
+
+
+class Source(ABC):
+    entries: dict[str, Stored]
+    # The number of ranks that saved it, or 0 if it does not say.
+    world_size = 0
+
+    @abstractmethod
+    def value(self, name: str) -> Any: ...
+
+    @abstractmethod
+    def prepare_fill(self, pieces: Sequence[NamedPiece]) -> Callable[[], None]:
+        """Checks the pieces, and returns the call that overwrites them."""
+
+    def other_ranks(self) -> Iterator["Source"]:
+        """The same source as other ranks saved it, where their versions may differ."""
+        return iter(())
+
+    @functools.cached_property
+    def _sorted_names(self) -> list[str]:
+        return sorted(self.entries)
+
+    @functools.cached_property
+    def _positions(self) -> dict[str, int]:
+        return {name: i for i, name in enumerate(self.entries)}
+
+    def under(self, name: str) -> list[str]:
+        """The entries inside a container, in the order in which they were saved."""
+        names = self._sorted_names
+        inside = names[bisect.bisect_left(names, name + ".") : bisect.bisect_left(names, name + "/")]
+        return sorted(inside, key=self._positions.__getitem__)
+
+
+class CheckpointSource(Source):
+    def __init__(self, checkpoint: _native.Checkpoint, runtime: Runtime, crew: _native.Crew, rank: int) -> None:
+        self._checkpoint, self._runtime, self._crew, self._rank = checkpoint, runtime, crew, rank
+        make = tuple.__new__
+        self.entries = {name: make(Stored, fields) for name, fields in checkpoint.entries(rank).items()}
+        self.world_size = checkpoint.world_size
+        self._pickles: dict[str, tuple[bytes, dict[str, bytearray]]] = {}
+
+    def value(self, name: str) -> Any:
+        if name not in self._pickles:
+            # Small values share blocks, so one read serves all that belong together.
+            path = self.entries[name].path
+            family = ".".join(map(str, path[: 2 if path[0] == RESERVED else 1]))
+            names = list({name, *(other for other in self.under(family) if self.entries[other].dtype is None)})
+            self._pickles.update(zip(names, self._checkpoint.read_values(names, self._rank), strict=True))
+        return _values.loads(*self._pickles[name], name)
+
+    def prepare_fill(self, pieces: Sequence[NamedPiece]) -> Callable[[], None]:
+        filling = _native.Filling(self._checkpoint, self._runtime.native_device, pieces, self._rank)
+        return lambda: filling.run(self._crew, self._runtime.config.timeout_seconds)
+
+    def other_ranks(self) -> Iterator[Source]:
+        for rank in range(self.world_size):
+            if rank != self._rank:
+                yield CheckpointSource(self._checkpoint, self._runtime, self._crew, rank)

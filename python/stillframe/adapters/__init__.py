@@ -1,0 +1,1 @@
+"""One file for each wrapper or tensor type. torch's private attributes are used only here."""

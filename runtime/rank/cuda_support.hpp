@@ -1,0 +1,21 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+
+/// The two things that libtorch has no device-neutral call for. Both are looked up in the libraries
+/// that torch has loaded, so the build needs no CUDA toolkit.
+namespace stillframe::cuda {
+
+/// Page-locks memory until the result is dropped. Null if that fails: copies are then only slower.
+std::shared_ptr<void> pin(std::span<char> memory);
+
+/// Until the result is dropped, torch's allocator calls `give_back` before it asks the driver for
+/// more memory. It runs with the allocator's lock held, and returns whether it freed anything.
+std::shared_ptr<void> on_memory_pressure(std::function<bool()> give_back);
+
+/// Runs the allocator's callbacks the way the allocator does. For tests on machines without a GPU.
+bool simulate_memory_pressure();
+
+}  // namespace stillframe::cuda

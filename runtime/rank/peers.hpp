@@ -1,0 +1,57 @@
+#pragma once
+
+#include <functional>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "runtime/rank/job_store.hpp"
+#include "runtime/rank/patience.hpp"
+
+namespace stillframe {
+
+/// The ranks of one launch, for calls that they all make and in which they all wait. It uses the
+/// job's store, never a process group.
+class Peers : Immovable {
+ public:
+  using Decide = std::function<std::vector<std::string>(std::vector<std::string>)>;
+
+  /// Agrees on a fresh launch id, whatever earlier launches left in the store.
+  Peers(std::shared_ptr<JobStore> store, int rank, int world_size, Patience patience);
+
+  int rank() const { return rank_; }
+  int world_size() const { return world_size_; }
+  const std::string& launch() const { return launch_; }
+  const Patience& patience() const { return patience_; }
+  JobStore& store() const { return *store_; }
+  std::string key(std::string_view name) const { return concat("stillframe/", launch_, "/", name); }
+
+  /// Rank 0 turns every rank's question into an answer for each, or one for all. If `decide` throws,
+  /// every rank does.
+  std::string consult(const std::string& question, const Decide& decide);
+  /// Runs `work` on every rank. If it throws anywhere, it throws everywhere: Damage if that was all.
+  void together(const std::function<void()>& work);
+  /// What `work` returns on rank 0.
+  std::string from_first(const std::function<std::string()>& work);
+
+  /// Ends every wait, now and later, with this error.
+  void give_up(const std::string& cause);
+
+ private:
+  void welcome_all();
+  void introduce_self();
+  std::vector<int> ranks_without(const std::string& prefix);
+  void throw_if_given_up();
+  std::vector<std::string> collect(const std::string& round, const std::string& own_question);
+
+  std::shared_ptr<JobStore> store_;
+  int rank_;
+  int world_size_;
+  Patience patience_;
+  std::string launch_;
+  int64_t rounds_ = 0;
+  std::mutex mutex_;
+  std::string given_up_;
+};
+
+}  // namespace stillframe
