@@ -71,12 +71,7 @@ Duty Ownership::duty(const Described& described, const Box& box) const {
   if (alone_ || described.entry.sharing != Sharing::replicated) return Duty::sole_holder;
   const uint64_t anchor = anchor_id(described);
   auto found = duties_.find(box_id(anchor, box));
-  // A whole tensor that merely has the shape of one rank's shard is still held by the others.
-  if (box.size == described.entry.shape && (found == duties_.end() || found->second == Duty::sole_holder)) {
-    found = duties_.find(anchor);
-    // Ranks with an empty shard of the anchor may hold it too, and compare fingerprints.
-    if (found != duties_.end() && found->second == Duty::sole_holder && !described.anchor.empty()) return Duty::writer;
-  }
+  if (found == duties_.end() && box.size == described.entry.shape) found = duties_.find(anchor);
   return found == duties_.end() ? Duty::writer : found->second;
 }
 

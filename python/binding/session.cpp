@@ -56,7 +56,10 @@ void bind_saving(py::class_<Session, std::shared_ptr<Session>>& session) {
       .def("await_fence", [](Session& self) { self.coordinator().await_fence(); }, WithoutGil())
       .def("await_capture", [](Session& self, const SavePtr& save) { self.coordinator().await_capture(save); }, WithoutGil())
       .def("await_outcome", [](Session& self, const SavePtr& save) { self.coordinator().await_outcome(save); }, WithoutGil())
-      .def("await_quiet", [](Session& self) { self.coordinator().await_quiet(false); }, WithoutGil())
+      .def("await_saves", [](Session& self) {
+self.coordinator().await_quiet(false);
+self.coordinator().report_failures(self.coordinator().last_number(), true);
+}, WithoutGil())
       .def("is_done", [](Session& self, const SavePtr& save) { return self.coordinator().is_done(save); }, WithoutGil())
       .def("close", &Session::close, WithoutGil())
       .def("abandon", &Session::abandon, WithoutGil());

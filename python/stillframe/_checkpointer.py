@@ -216,7 +216,7 @@ class Checkpointer:
                 the world size has changed.
         """
         session = self._open_session()
-        session.await_quiet()
+        session.await_saves()
 
         def plan(load: Load) -> list[str]:
             state = self._job_state()

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from ranks import rank, run_ranks, world_size
 from torch import nn
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper, checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
@@ -109,7 +109,7 @@ WRAPPERS = {
     "fsdp1_no_shard": functools.partial(fsdp1, sharding_strategy=ShardingStrategy.NO_SHARD, use_orig_params=True),
     "fsdp1_hybrid": fsdp1_hybrid,
     "ddp_checkpoint_compile": lambda model: DistributedDataParallel(checkpointed_over_compiled(model)),
-    "fsdp1_compile": lambda model: fsdp1(checkpointed_over_compiled(model), use_orig_params=True),
+    "fsdp1_compile": lambda model: fsdp1(checkpointed_over_compiled(model), use_orig_params=True, auto_wrap_policy=ModuleWrapPolicy({CheckpointWrapper})),
 }
 # Layouts in which some ranks must see the same batch.
 SAME_DATA = ("plain", "tp", "fsdp2_tp")

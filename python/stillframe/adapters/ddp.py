@@ -23,6 +23,12 @@ def _order_matters(ddp: DistributedDataParallel) -> bool:
     )
 
 
+def _current_order(ddp: DistributedDataParallel) -> list[int]:
+    positions = {id(parameter): i for i, parameter in enumerate(ddp.module.parameters())}
+    buckets = private(ddp.reducer, "_get_zeros_like_grad_buckets")()
+    return [positions[id(parameter)] for bucket in buckets for parameter in bucket.parameters()]
+
+
 def bucket_order(ddp: DistributedDataParallel) -> list[int]:
     """Positions in `parameters()`, in the order that the next step uses. Empty if it is the first order."""
     if ddp not in _orders:
@@ -32,20 +38,15 @@ def bucket_order(ddp: DistributedDataParallel) -> list[int]:
         if not private(ddp, "_has_rebuilt_buckets") and not private(ddp.reducer, "_rebuild_buckets")():
             return []
         ddp._has_rebuilt_buckets = True
-        positions = {id(parameter): i for i, parameter in enumerate(ddp.module.parameters())}
-        buckets = private(ddp.reducer, "_get_zeros_like_grad_buckets")()
-        _orders[ddp] = [positions[id(parameter)] for bucket in buckets for parameter in bucket.parameters()]
+        _orders[ddp] = _current_order(ddp)
     return _orders[ddp]
 
 
 def replay(ddp: DistributedDataParallel, order: list[int]) -> None:
     """Shows DDP zero gradients in the saved order, so that it builds the saved buckets."""
-    if not order or not _order_matters(ddp) or bucket_order(ddp):
+    if not order or not _order_matters(ddp) or bucket_order(ddp) or sorted(order) != sorted(_current_order(ddp)):
         return
     parameters = list(ddp.module.parameters())
-    reduced = {id(parameter) for parameter in private(ddp, "_build_parameters_for_reducer")()[0]}
-    if sorted(order) != [i for i, parameter in enumerate(parameters) if id(parameter) in reduced]:
-        return
     gradients = [parameter.grad for parameter in parameters]
     with torch.enable_grad():
         ddp.reducer.prepare_for_forward()

@@ -79,9 +79,11 @@ def expose(fsdp: FullyShardedDataParallel, edits: Any, flattened: dict[int, Flat
     flat = handle.flat_param
     if private(handle, "_training_state").name == "SUMMON_FULL_PARAMS":
         raise CheckpointError("the model is inside summon_full_params, where its shards are out of date")
-    # A forward pass without a backward pass leaves the root gathered, and a load would go unseen.
-    if handle.uses_sharded_strategy and not handle.is_sharded(flat):
-        private(torch.distributed.fsdp, "_runtime_utils")._reshard(fsdp, handle, True)
+    # A forward pass without a backward pass leaves a gathered copy, and the next would use it, not what is loaded.
+    for gathered in (getattr(flat, name, None) for name in ("_full_param_padded", "_full_prec_full_param_padded")):
+        if gathered is not None and gathered.untyped_storage().size():
+            private(torch.distributed.fsdp, "_runtime_utils")._reshard(fsdp, handle, True)
+            private(torch.distributed.utils, "_free_storage")(gathered)
     if torch.accelerator.is_available() and private(handle, "_offload_params"):
         torch.accelerator.synchronize()  # Copies to the host may still be under way.
     if handle not in _known:

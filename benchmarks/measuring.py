@@ -1,0 +1,106 @@
+"""Timing across ranks, and the limits of the disk."""
+
+import mmap
+import os
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+BLOCK = 8 << 20
+
+
+def slowest(seconds: float) -> float:
+    every: list[float] = [0.0] * dist.get_world_size()
+    dist.all_gather_object(every, seconds)
+    return max(every)
+
+
+def timed(work: Callable[[], object]) -> float:
+    dist.barrier()
+    start = time.perf_counter()
+    result = work()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    seconds = time.perf_counter() - start
+    del result
+    return slowest(seconds)
+
+
+def on_all_ranks(condition: bool) -> bool:
+    return not slowest(float(not condition))
+
+
+def size_of(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*.distcp"))
+
+
+def evict(folder: Path) -> None:
+    """Drops a folder's files from the page cache."""
+    for path in (path for path in folder.rglob("*") if path.is_file()):
+        descriptor = os.open(path, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        os.close(descriptor)
+    dist.barrier()
+
+
+class RawDisk:
+    """Moves this rank's share of a checkpoint with O_DIRECT and does nothing else."""
+
+    def __init__(self, folder: Path, total_bytes: int) -> None:
+        self._path = folder / f"raw-{dist.get_rank()}"
+        self._offsets = range(0, total_bytes // dist.get_world_size(), BLOCK)
+        self._memory = mmap.mmap(-1, len(self._offsets) * BLOCK)
+        block = os.urandom(BLOCK)
+        for _ in self._offsets:
+            self._memory.write(block)
+
+    def _move(self, flags: int, call: Callable[..., int]) -> None:
+        descriptor = os.open(self._path, flags | os.O_DIRECT)
+        if flags & os.O_CREAT:
+            os.posix_fallocate(descriptor, 0, len(self._memory))
+        with ThreadPoolExecutor(4) as pool, memoryview(self._memory) as view:
+            list(pool.map(lambda offset: call(descriptor, [view[offset : offset + BLOCK]], offset), self._offsets))
+        os.fsync(descriptor)
+        os.close(descriptor)
+
+    def write(self) -> float:
+        self._path = self._path.with_name(self._path.name + "+")
+        return timed(lambda: self._move(os.O_WRONLY | os.O_CREAT, os.pwritev))
+
+    def read(self) -> float:
+        return timed(lambda: self._move(os.O_RDONLY, os.preadv))
+
+
+def host_memory(folder: Path) -> int:
+    """The private memory of all ranks and of the folder's keeper, plus the machine's shared memory."""
+
+    def field(path: Path, name: str) -> int:
+        return next(int(line.split()[1]) for line in path.read_text().splitlines() if line.startswith(name)) * 1024
+
+    total = field(Path("/proc/self/status"), "RssAnon")
+    if dist.get_rank() == 0:
+        total += field(Path("/proc/meminfo"), "Shmem:")
+        total += sum(field(Path(f"/proc/{log.stem.rpartition('-')[2]}/status"), "RssAnon") for log in folder.glob("logs/keeper-*"))
+    every = [0] * dist.get_world_size()
+    dist.all_gather_object(every, total)
+    return sum(every)
+
+
+def spell(samples: list[float]) -> str:
+    """The median, and the range."""
+    scale, unit = (1, "s") if statistics.median(samples) >= 1 else (1000, "ms")
+    middle, low, high = (float(f"{value * scale:.3g}") for value in (statistics.median(samples), min(samples), max(samples)))
+    return f"{middle:g} {unit}" + (f" ({low:g} to {high:g})" if len(samples) > 1 else "")
+
+
+def report(what: str, ours: list[float], peer: str, theirs: list[float]) -> None:
+    if dist.get_rank() == 0:
+        mine = statistics.median(ours)
+        ratio = f"{statistics.median(theirs) / mine:.2f}" if mine > 0 else "in the noise"
+        print(f"| {what} | {spell(ours)} | {peer} | {spell(theirs)} | {ratio} |", flush=True)
