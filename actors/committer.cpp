@@ -61,7 +61,7 @@ class CommitterState : Immovable {
       publisher_.empty_trash();
     });
     lease_.release();
-    if (led && request.standalone) store_->remove(kControlFolder);
+    if (led && request.standalone && publisher_.pending().empty()) store_->remove(kControlFolder);
     return {};
   }
 
@@ -90,6 +90,8 @@ class CommitterState : Immovable {
     for (const std::string& id : publisher_.pending()) {
       try {
         if (publisher_.is_complete(id)) commit(id);
+      } catch (const IoError&) {
+        throw;  // The save is whole, and a later attempt may commit it.
       } catch (const Error& error) {
         log_.write({Level::warning, "abandoned", concat("cannot finish save ", id, ": ", error.what())});
         publisher_.discard(id);

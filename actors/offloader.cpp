@@ -28,6 +28,7 @@ uint64_t image_bytes(const Resolve::Result& plans) {
 struct Slot {
   std::shared_ptr<SharedBuffer> buffer;
   std::shared_ptr<void> pin;
+  bool prepared = false;
   bool used = false;
 };
 
@@ -41,9 +42,10 @@ class OffloaderState {
     uint64_t bytes = 0;
     for (size_t i = 0; i < request.slots; ++i) {
       Slot& slot = slot_at(i);
-      if (!slot.used && slot.buffer->image().size() < request.bytes) resize(slot, request.bytes, *request.cancelled);
+      if (!slot.used && !slot.prepared) resize(slot, request.bytes, *request.cancelled);
       bytes += slot.buffer->image().size();
     }
+    if (*request.cancelled) return {};
     const double seconds = seconds_since(start);
     log_.write({.kind = "prepared", .message = "prepared " + format_transfer(bytes, seconds), .bytes = bytes, .seconds = seconds});
     return {};
@@ -54,7 +56,7 @@ class OffloaderState {
     Slot& slot = slot_at(request.slot);
     slot.used = true;
     const uint64_t needed = image_bytes(request.plans);
-    if (slot.buffer->image().size() < std::max<uint64_t>(needed, 1)) resize(slot, needed);
+    if (!slot.prepared || slot.buffer->image().size() < needed) resize(slot, needed);
     slot.buffer->set_stamp(0);
     char* image = slot.buffer->image().data();
 
@@ -82,14 +84,14 @@ class OffloaderState {
   Nothing handle(const FinishCapture& finish) {
     const std::unique_ptr<Job> job = std::move(job_);
     const Capture& request = job->request;
-    const std::vector<size_t> changed = job->drain->drain_fenced();
+    job->drain->drain_fenced();
     finish.open_fence();
     job->drain->drain_buffered();
     Snapshot snapshot{.save = request.save,
                       .tensors = request.plans.tensors->encoded,
                       .values = request.plans.values->encoded,
                       .tensor_fingerprints = job->drain->fingerprints()};
-    refuse_changed(*job, changed);
+    refuse_changed(*job, job->drain->changed_behind_fence());
     for (const Copy& copy : request.plans.values->replicas) snapshot.value_fingerprints.push_back(request.state.values->fingerprints[copy.tensor]);
 
     Slot& slot = slot_at(request.slot);
@@ -133,8 +135,10 @@ class OffloaderState {
   void resize(Slot& slot, uint64_t bytes, const std::atomic<bool>& cancelled = false) {
     // A device copy cannot span two pinned ranges, so the buffer is always pinned as a whole.
     slot.pin.reset();
+    slot.prepared = false;
     slot.buffer->resize(with_slack(bytes), cancelled);
-    if (!cancelled) slot.pin = device_->pin(slot.buffer->image());
+    slot.prepared = !cancelled;
+    if (slot.prepared) slot.pin = device_->pin(slot.buffer->image());
   }
 
   void refuse_changed(const Job& job, const std::vector<size_t>& changed) {

@@ -1,5 +1,6 @@
 """stillframe and tuned DCP behind one interface, and the training time that each loses."""
 
+import logging
 import statistics
 import time
 from pathlib import Path
@@ -14,6 +15,9 @@ from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from workloads import Workload
 
 import stillframe
+
+# DCP's writer process imports this file too, and reports every save.
+logging.disable(logging.INFO)
 
 CONFIG = {"log": {"level": "warning"}, "keep": {"last": 8}}
 

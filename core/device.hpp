@@ -30,10 +30,11 @@ class Destination : Immovable {
 class Drain : Immovable {
  public:
   virtual ~Drain() = default;
-  /// Copies the fenced tensors, and returns the indices of those that changed since the call.
-  virtual std::vector<size_t> drain_fenced() = 0;
+  virtual void drain_fenced() = 0;
   /// Empties the device buffer and gives it back.
   virtual void drain_buffered() = 0;
+  /// The indices of the fenced tensors whose copies differ from what they were at the call.
+  virtual std::vector<size_t> changed_behind_fence() = 0;
   /// One for each replica that was passed to `begin_capture`.
   virtual std::vector<uint64_t> fingerprints() = 0;
 };

@@ -19,4 +19,10 @@ class Damage : public Error {
   using Error::Error;
 };
 
+/// The storage failed. The same operation may succeed later.
+class IoError : public Error {
+ public:
+  using Error::Error;
+};
+
 }  // namespace stillframe

@@ -13,7 +13,7 @@ namespace {
 namespace fs = std::filesystem;
 
 [[noreturn]] void fail(std::string_view action, const std::string& path, int code = errno) {
-  throw Error("cannot ", action, " ", path, ": ", system_message(code));
+  throw IoError("cannot ", action, " ", path, ": ", system_message(code));
 }
 
 bool is_absent(int code) { return code == ENOENT || code == ENOTDIR; }
@@ -143,7 +143,7 @@ void FileStore::finish_write(const std::string& path, int fd, int error, uint64_
   if (error == ENOSPC) {
     std::ignore = ::ftruncate(fd, 0);
     std::error_code unknown;
-    throw Error("no space left in ", root_.string(), " (a file needs ", format_bytes(bytes), ", ",
+    throw IoError("no space left in ", root_.string(), " (a file needs ", format_bytes(bytes), ", ",
                 format_bytes(fs::space(root_, unknown).available), " free). Free some space, or set keep.last");
   }
   if (error != 0) fail("write", locate(path), error);

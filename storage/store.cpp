@@ -21,7 +21,11 @@ char* Scratch::reserve(size_t bytes) {
 }
 
 Bytes MemoryReader::read(uint64_t offset, uint64_t bytes, Scratch& /*scratch*/) const {
-  return offset < size() ? content_.subspan(offset, std::min(bytes, size() - offset)) : Bytes();
+  if (offset >= size()) return {};
+  const Bytes part = content_.subspan(offset, std::min(bytes, size() - offset));
+  // For another process's pages, one call is far cheaper than a fault for every few.
+  madvise(const_cast<char*>(part.data()), part.size(), MADV_POPULATE_READ);
+  return part;
 }
 
 std::string Store::read_all(const std::string& path, uint64_t limit) const {

@@ -38,14 +38,17 @@ auto with_gil(const Call& call) {
 }
 
 /// Owns an object that has threads. They are joined without the GIL, and never in a forked child,
-/// where they do not exist.
+/// where they do not exist. One that is stuck on a device or a disk is left behind.
 template <class T>
 std::shared_ptr<T> threaded(std::unique_ptr<T> object) {
   return {object.release(), [owner = ::getpid()](T* doomed) {
             if (::getpid() != owner) return;
             std::optional<py::gil_scoped_release> released;
             if (PyGILState_Check() != 0) released.emplace();
-            std::default_delete<T>()(doomed);
+            std::packaged_task<void(T*)> destroy{std::default_delete<T>()};
+            const auto destroyed = destroy.get_future();
+            std::thread(std::move(destroy), doomed).detach();
+            destroyed.wait_for(std::chrono::seconds(10));
           }};
 }
 

@@ -80,6 +80,8 @@ void bind_session(py::module_& module) {
   session.def(py::init(&open_session))
       .def_property_readonly("folder", [](const Session& self) { return py::bytes(self.folder()); })
       .def_property_readonly("crew", &Session::crew)
+      .def("pause_preparing", &Session::pause_preparing)
+      .def("resume_preparing", &Session::resume_preparing)
       .def("choose_step", &Session::choose_step, WithoutGil())
       .def("set_aside", &Session::set_aside, WithoutGil())
       .def("borrow_memory", &Session::borrow_memory, WithoutGil())

@@ -224,7 +224,9 @@ class Checkpointer:
             return state.unasked(load)
 
         restoration = Restoration(session, self._peers, self._runtime, plan, strict, cast)
-        with paused_collection():
+        with paused_collection(), contextlib.ExitStack() as afterwards:
+            session.pause_preparing()
+            afterwards.callback(session.resume_preparing)
             if source is None:
                 self.last_restore = restoration.newest()
             else:

@@ -115,9 +115,10 @@ def _start(state_dict: Mapping[str, Any], folder: Callable[[], bytes], group: di
 
     path, live = together(peers, "reading the state", describe)
     sessions = [_native.Session(path, KEEPER, runtime.config, peers, runtime.native_device, workers.crew)]
-    sessions[0].share_out(live, 0)
-    sessions[0].save(0, True, lambda: live)
-    return lambda: sessions.pop().close()
+    with workers.buffer_in_use():
+        sessions[0].share_out(live, 0)
+        sessions[0].save(0, True, lambda: live)
+    return workers.buffer_in_use()(lambda: sessions.pop().close())
 
 
 def save(

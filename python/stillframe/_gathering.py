@@ -3,7 +3,8 @@
 import datetime
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -24,6 +25,15 @@ class Workers:
     def __init__(self, device: torch.device) -> None:
         self.runtime = Runtime(load_config(None), device)
         self.crew = _native.Crew(self.runtime.native_device, self.runtime.config, "", 0)
+
+    @contextmanager
+    def buffer_in_use(self) -> Iterator[None]:
+        """A keeper may go on writing a save that was interrupted, so its buffer must not be used again."""
+        try:
+            yield
+        except BaseException:
+            _workers.pop((os.getpid(), self.runtime.device), None)
+            raise
 
     @staticmethod
     def on(device: torch.device) -> "Workers":

@@ -1,5 +1,6 @@
 #include "runtime/keeper/channel.hpp"
 
+#include <poll.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
@@ -16,6 +17,8 @@ namespace {
 // A message is its length, its number of descriptors, and its bytes.
 constexpr size_t kFieldBytes = 4;
 constexpr size_t kHeaderBytes = 2 * kFieldBytes;
+
+constexpr int kPollMilliseconds = 100;
 
 struct Envelope : Immovable {
   iovec data;
@@ -56,10 +59,7 @@ Descriptor open_socket(const std::string& name, const Call& bind_or_connect) {
 
 }  // namespace
 
-Channel::Channel(Descriptor socket, Clock::duration send_timeout) : socket_(std::move(socket)) {
-  const timeval timeout{std::chrono::ceil<std::chrono::seconds>(send_timeout).count(), 0};
-  ::setsockopt(socket_.get(), SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof(timeout));
-}
+Channel::Channel(Descriptor socket, Clock::duration send_timeout) : socket_(std::move(socket)), send_timeout_(send_timeout) {}
 
 bool Channel::send(std::string_view message, const std::vector<int>& descriptors) {
   std::string frame;
@@ -67,11 +67,16 @@ bool Channel::send(std::string_view message, const std::vector<int>& descriptors
   append_little_endian(frame, descriptors.size(), kFieldBytes);
   frame += message;
   const std::scoped_lock lock(send_mutex_);
+  const auto deadline = Clock::now() + send_timeout_;
   for (std::span rest(frame); !rest.empty();) {
     Envelope envelope(rest);
     envelope.attach(rest.size() == frame.size() ? descriptors : std::span<const int>());
-    const ssize_t sent = ::sendmsg(socket_.get(), &envelope.header, MSG_NOSIGNAL);
-    if (sent < 0 && errno == EINTR) continue;
+    const ssize_t sent = ::sendmsg(socket_.get(), &envelope.header, MSG_NOSIGNAL | MSG_DONTWAIT);
+    if (sent < 0 && (errno == EAGAIN || errno == EINTR) && Clock::now() < deadline) {
+      pollfd writable{socket_.get(), POLLOUT, 0};
+      ::poll(&writable, 1, kPollMilliseconds);
+      continue;
+    }
     if (sent < 0) {
       hang_up();  // Half a message would garble all that follow.
       return false;

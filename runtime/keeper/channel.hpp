@@ -33,6 +33,7 @@ class Channel : Immovable {
   bool read_available();
 
   Descriptor socket_;
+  Clock::duration send_timeout_;
   std::mutex send_mutex_;
   std::string received_;
   std::deque<Descriptor> descriptors_;

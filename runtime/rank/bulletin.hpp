@@ -24,10 +24,12 @@ struct Decision {
   STILLFRAME_FIELDS(round, call)
 };
 
-/// No rank could describe its state for this save, so all can raise at once.
-struct AllRefused {
+/// Whether no rank at all could describe its state for this save, so that all can raise at once.
+/// The first such notice counts.
+struct Refusal {
   int64_t number = 0;
-  STILLFRAME_FIELDS(number)
+  bool unanimous = false;
+  STILLFRAME_FIELDS(number, unanimous)
 };
 
 struct AllClosed {
@@ -36,7 +38,7 @@ struct AllClosed {
 
 }  // namespace notice
 
-using Notice = std::variant<protocol::Outcome, protocol::Left, notice::Proposal, notice::Decision, notice::AllRefused, notice::AllClosed>;
+using Notice = std::variant<protocol::Outcome, protocol::Left, notice::Proposal, notice::Decision, notice::Refusal, notice::AllClosed>;
 
 /// A log of notices in the job's store, which every rank reads in the same order. It works on threads
 /// of its own, and they sleep while nothing happens. No method waits for the store.

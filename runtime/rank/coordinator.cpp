@@ -76,7 +76,8 @@ void Coordinator::await_decisions(Lock& lock) {
     if (absence().empty()) store_lost_ = "the job's store does not answer; rank 0 or its node may be stopped";
   }
   schedule_.drop_undecided();
-  if (stuck != Reason::failure) throw Error("the ranks cannot agree on a step to save: ", absence());
+  const bool others_finished = left_ && !left_->died;
+  if (stuck != Reason::failure && !others_finished) throw Error("the ranks cannot agree on a step to save: ", absence());
 }
 
 Coordinator::Started Coordinator::begin(int64_t step, bool durable) {
@@ -110,10 +111,21 @@ void Coordinator::refuse(const SavePtr& save, const std::string& cause) {
   save->capture_error = cause;
   fail_everywhere(save->number, cause);
   bulletin_.vote(concat("refused/", save->number), 0, [number = save->number, all = peers_->world_size()](int count, int64_t) {
-    return count == all ? std::optional<Notice>(notice::AllRefused{number}) : std::nullopt;
+    return count == all ? std::optional<Notice>(notice::Refusal{number, true}) : std::nullopt;
   });
   // Raising alone would strand the others in their next collective.
-  if (patience_.lasting(kDeadlineGrace).wait(changed_, lock, [&] { return save->all_refused && save->outcome; })) raise(*save);
+  const auto decided = [&] { return (save->all_refused && save->outcome) || !store_lost_.empty(); };
+  if (!patience_.lasting(kDeadlineGrace).wait(changed_, lock, decided)) bulletin_.post(notice::Refusal{save->number, false});
+  patience_.wait(changed_, lock, decided);
+  if (save->all_refused == true) raise(*save);
+}
+
+bool Coordinator::skip_if_failed(const SavePtr& save) {
+  const Lock lock(mutex_);
+  if (!save->outcome || !save->failed()) return false;
+  save->capturing = false;
+  save->capture_error = save->failure;
+  return true;
 }
 
 void Coordinator::spoil(const SavePtr& save) {
@@ -259,8 +271,11 @@ void Coordinator::on_keeper_lost() {
 
 void Coordinator::on(int64_t position, const protocol::Outcome& outcome) {
   conclude(outcome);
+  if (outcome.error.empty()) return;
+  // Only here: a save that a rank gives up on alone, having lost its peers, may still be committed.
+  if (const SavePtr save = ledger_.find(outcome.number); !save || save->failed()) on_failure_(outcome.number);
   // Each failure notice opens a round on every rank, even where it is no news.
-  if (!outcome.error.empty()) open_round(position, Reason::failure, outcome.number);
+  open_round(position, Reason::failure, outcome.number);
 }
 
 void Coordinator::on(int64_t /*position*/, const protocol::Left& left) {
@@ -274,8 +289,8 @@ void Coordinator::on(int64_t position, const notice::Proposal& proposal) { open_
 
 void Coordinator::on(int64_t /*position*/, const notice::Decision& decision) { schedule_.decide(decision.round, decision.call); }
 
-void Coordinator::on(int64_t /*position*/, const notice::AllRefused& refused) {
-  if (const SavePtr save = ledger_.find(refused.number)) save->all_refused = true;
+void Coordinator::on(int64_t /*position*/, const notice::Refusal& refusal) {
+  if (const SavePtr save = ledger_.find(refusal.number); save && !save->all_refused) save->all_refused = refusal.unanimous;
 }
 
 void Coordinator::on(int64_t /*position*/, const notice::AllClosed& /*closed*/) { all_closed_ = true; }
@@ -320,7 +335,6 @@ void Coordinator::conclude(const protocol::Outcome& outcome) {
 void Coordinator::record_outcome(Save& save, const protocol::Outcome& outcome) {
   Event event{Level::error, "failed", "", save.step};
   if (save.failed()) {
-    on_failure_(save.number);
     event.message = save.failure = concat(save.durable ? "step " : "the snapshot of step ", save.step, " was not saved: ", outcome.error, ".",
                                           intact_step_ ? concat(" Step ", *intact_step_, " is intact.") : "");
   } else if (save.durable) {

@@ -27,6 +27,9 @@ class Coordinator : Immovable {
   Started begin(int64_t step, bool durable);
   /// Fails a save whose state could not be described. Throws if that happened on every rank.
   void refuse(const SavePtr& save, const std::string& cause);
+  /// Ends the capture of a save that has failed already, and returns true. Its buffer may hold the
+  /// last snapshot that a dead rank shares.
+  bool skip_if_failed(const SavePtr& save);
   /// Fails a save that the trainer stopped waiting for: it may change tensors that are not copied yet.
   void spoil(const SavePtr& save);
   void add_stall(const SavePtr& save, double seconds);
@@ -61,7 +64,7 @@ class Coordinator : Immovable {
   void on(int64_t position, const protocol::Left& left);
   void on(int64_t position, const notice::Proposal& proposal);
   void on(int64_t position, const notice::Decision& decision);
-  void on(int64_t position, const notice::AllRefused& refused);
+  void on(int64_t position, const notice::Refusal& refusal);
   void on(int64_t position, const notice::AllClosed& closed);
   void on_store_lost(const std::string& cause);
   void take_signal();

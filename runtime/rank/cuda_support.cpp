@@ -83,6 +83,14 @@ std::shared_ptr<void> on_memory_pressure(std::function<bool()> give_back) {
           }};
 }
 
+std::shared_ptr<void> tolerate_graph_capture() {
+  constexpr int kRelaxed = 2;
+  auto* const exchange_mode = find_function<int(int*)>("cudaThreadExchangeStreamCaptureMode");
+  int mode = kRelaxed;
+  if (exchange_mode == nullptr || exchange_mode(&mode) != 0) return nullptr;
+  return {nullptr, [exchange_mode, mode](void*) mutable { exchange_mode(&mode); }};
+}
+
 bool simulate_memory_pressure() { return kRegistered ? callback_registry()->Create("stillframe")->Execute() : GiveBack().Execute(); }
 
 }  // namespace stillframe::cuda

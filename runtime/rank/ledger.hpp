@@ -24,7 +24,7 @@ struct Save {
   /// The keeper is reading its buffer.
   bool writing = false;
   bool overdue = false;
-  bool all_refused = false;
+  std::optional<bool> all_refused;
   /// Why this rank's capture failed.
   std::string capture_error;
   std::optional<protocol::Outcome> outcome;

@@ -59,7 +59,8 @@ Session::Session(SessionOptions options, std::shared_ptr<Peers> peers, const Mak
 }
 
 Session::~Session() {
-  if (!*left_) leave(true);
+  if (last_capture_.valid()) last_capture_.wait();
+  if (!left_) leave(true);
   stop_loop();
 }
 
@@ -126,9 +127,15 @@ void Session::share_out(const LiveState& state, int state_per_parameter) {
   }
   peers_->together([&] {
     const auto plans = peers_->patience().get(crew_->resolver.ask(Resolve{state, ownership_}), "planning");
-    // If this fails, so does the first save, which then says why.
-    if (!options_.standalone) crew_->offloader.send(Prepare{coordinator_->slot_count(), expected_bytes(plans, state_per_parameter), left_}, [](const auto&) {});
+    expected_bytes_ = expected_bytes(plans, state_per_parameter);
   });
+  if (!options_.standalone) resume_preparing();
+}
+
+void Session::resume_preparing() {
+  stop_preparing_ = std::make_shared<std::atomic<bool>>(false);
+  // If this fails, so does the first save, which then says why.
+  crew_->offloader.send(Prepare{coordinator_->slot_count(), expected_bytes_, stop_preparing_}, [](const auto&) {});
 }
 
 SavePtr Session::save(int64_t step, bool durable, const std::function<LiveState()>& describe) {
@@ -145,7 +152,7 @@ SavePtr Session::save(int64_t step, bool durable, const std::function<LiveState(
       coordinator_->captured(started.save, "the call was interrupted");
       throw;
     }
-    if (state.description) capture(started, state);
+    if (state.description && !coordinator_->skip_if_failed(started.save)) capture(started, state);
     coordinator_->add_stall(started.save, seconds_since(start));
   }
   // Only now, so that a rank that has not seen the earlier failure yet still takes part in this save.
@@ -160,8 +167,11 @@ void Session::capture(const Coordinator::Started& started, const LiveState& stat
   const Capture request{next_save_, started.slot.value_or(0), state, {}, {save->number % kWholeFingerprintEvery == 1, static_cast<uint64_t>(save->number)}};
   // The actors pass it on among themselves, so that it ends even if the trainer stops waiting.
   const auto may_go_on = std::make_shared<std::promise<void>>();
-  const auto finish = [this, save, may_go_on](const std::string& error, bool trainer_waits) {
+  const auto ended = std::make_shared<std::promise<void>>();
+  last_capture_ = ended->get_future();
+  const auto finish = [this, save, may_go_on, ended](const std::string& error, bool trainer_waits) {
     coordinator_->captured(save, error);
+    ended->set_value();
     if (trainer_waits) may_go_on->set_value();
   };
   const auto on_begun = [this, save, may_go_on, finish, slot = request.slot](const Reply<Capture>& begun) {
@@ -271,7 +281,8 @@ void Session::abandon() {
 }
 
 void Session::leave(bool died) {
-  *left_ = true;
+  left_ = true;
+  pause_preparing();
   const bool all_closed = coordinator_->leave(died);
   tell_keeper(protocol::Leave{died});
   const auto link = (std::scoped_lock(link_mutex_), link_);

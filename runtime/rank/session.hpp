@@ -31,6 +31,9 @@ class Session : Immovable {
   /// Agrees on who writes which replica, and starts to prepare buffers. Each fenceable tensor is
   /// expected to gain `state_per_parameter` tensors of its size.
   void share_out(const LiveState& state, int state_per_parameter);
+  /// A restore comes first, and may free an earlier launch's memory for the buffers.
+  void pause_preparing() { *stop_preparing_ = true; }
+  void resume_preparing();
   /// `describe` runs once a buffer is free. If it throws, the save fails on every rank.
   SavePtr save(int64_t step, bool durable, const std::function<LiveState()>& describe);
 
@@ -60,7 +63,11 @@ class Session : Immovable {
   KeeperOptions keeper_options_;
   std::shared_ptr<Store> store_;
   std::shared_ptr<const Ownership> ownership_ = std::make_shared<const Ownership>();
-  std::shared_ptr<std::atomic<bool>> left_ = std::make_shared<std::atomic<bool>>(false);
+  std::shared_ptr<std::atomic<bool>> stop_preparing_ = std::make_shared<std::atomic<bool>>(false);
+  uint64_t expected_bytes_ = 0;
+  /// Ready once the actors hold no callback into this.
+  std::shared_future<void> last_capture_;
+  bool left_ = false;
   SaveInfo next_save_;
   bool released_ = false;
 

@@ -118,6 +118,21 @@ class Fingerprints {
   at::Tensor samples_;
 };
 
+struct OnSideStream {
+  explicit OnSideStream(std::optional<c10::Stream> stream) : guard(stream), relaxed(stream ? cuda::tolerate_graph_capture() : nullptr) {}
+
+  c10::OptionalStreamGuard guard;
+  std::shared_ptr<void> relaxed;
+};
+
+// What is enqueued on `later` from now on runs after what `earlier` has now.
+void order_streams(std::optional<c10::Stream> earlier, std::optional<c10::Stream> later) {
+  if (!earlier || !later) return;
+  c10::Event event(earlier->device_type());
+  event.record(*earlier);
+  event.block(*later);
+}
+
 // Returns when the bytes are on the host. Call it on the side stream.
 void drain_block(char* host, char* data, uint64_t bytes, c10::Device device) {
   copy(flat_bytes(host, bytes, c10::kCPU), flat_bytes(data, bytes, device));
@@ -129,15 +144,22 @@ class Loan {
   Loan(at::Tensor staging, std::vector<Run> runs, char* host, std::optional<c10::Stream> stream)
       : staging_(std::move(staging)), runs_(std::move(runs)), host_(host), stream_(stream) {}
 
+  /// For the allocator. Only it may free the memory from here on: another thread would wait for its
+  /// lock, and it would find nothing.
+  bool call_in() {
+    called_in_ = true;
+    return settle(true);
+  }
+
   /// Drains what is left, on the caller's thread, and frees the memory. Returns whether this call did.
-  bool settle() {
-    const c10::OptionalStreamGuard guard(stream_);
+  bool settle(bool by_allocator = false) {
+    const OnSideStream guard(stream_);
     while (true) {
       // The allocator calls with its own lock held, so nothing is allocated or freed under this one.
       at::Tensor freed;
       const std::scoped_lock lock(mutex_);
       if (runs_.empty()) {
-        std::swap(freed, staging_);
+        if (by_allocator || !called_in_) std::swap(freed, staging_);
         return freed.defined();
       }
       Run& run = runs_.back();
@@ -150,6 +172,7 @@ class Loan {
   }
 
  private:
+  std::atomic<bool> called_in_ = false;
   std::mutex mutex_;
   at::Tensor staging_;
   std::vector<Run> runs_;
@@ -164,6 +187,7 @@ class TorchDrain final : public Drain {
     const auto stream = tensors.stream();
     const c10::OptionalStreamGuard guard(stream);
     at::Tensor staging = modes.buffered.empty() ? at::Tensor() : tensors.device().allocate_staging(modes.staging_bytes);
+    if (staging.defined()) order_streams(side_, stream);
     FusedCopy fused;
     for (const Staged& staged : modes.buffered) {
       const Strided view = view_of(*staged.copy);
@@ -173,40 +197,46 @@ class TorchDrain final : public Drain {
     copy_immediately();
     sums_before_ = fenced_sums();
     fingerprints_ = std::make_unique<Fingerprints>(tensors, replicas, sampling);
-    if (stream && side_) {
-      c10::Event enqueued(stream->device_type());
-      enqueued.record(*stream);
-      enqueued.block(*side_);
-    }
+    order_streams(stream, side_);
     if (!staging.defined()) return;
     loan_ = std::make_shared<Loan>(std::move(staging), modes.runs, host, side_);
-    on_pressure_ = cuda::on_memory_pressure([loan = loan_] { return loan->settle(); });
+    on_pressure_ = cuda::on_memory_pressure([loan = loan_] { return loan->call_in(); });
   }
 
-  std::vector<size_t> drain_fenced() override {
-    if (modes_->fenced.empty()) return {};
-    const c10::OptionalStreamGuard guard(side_);
+  void drain_fenced() override {
+    const OnSideStream guard(side_);
     for (const Copy* fenced : modes_->fenced) {
       const Strided view = view_of(*fenced);
-      for (uint64_t at = 0; at < fenced->bytes; at += kDrainBlockBytes) {
+      for (uint64_t at = 0; at < fenced->bytes && tensors_->is_in_place(fenced->tensor); at += kDrainBlockBytes) {
         drain_block(host_ + fenced->offset + at, view.data + at, std::min(kDrainBlockBytes, fenced->bytes - at), view.device);
       }
     }
-    const at::Tensor differs = fenced_sums().ne(sums_before_).cpu();
+  }
+
+  // The copy is checked, not the live tensor, which may have been changed and changed back.
+  std::vector<size_t> changed_behind_fence() override {
+    if (modes_->fenced.empty()) return {};
+    const OnSideStream guard(side_);
+    const at::Tensor before = sums_before_.cpu();
+    std::vector<int64_t> copied(modes_->fenced.size());
+    run_in_parallel(copied.size(), tensors_->device().copy_threads(), [&](size_t i, size_t) {
+      copied[i] = sum_of_words(flat_bytes(host_ + modes_->fenced[i]->offset, modes_->fenced[i]->bytes, c10::kCPU)).item<int64_t>();
+    });
     std::vector<size_t> changed;
-    for (size_t i = 0; i < modes_->fenced.size(); ++i) {
-      if (differs.const_data_ptr<bool>()[i]) changed.push_back(i);
+    for (size_t i = 0; i < copied.size(); ++i) {
+      if (copied[i] != before.const_data_ptr<int64_t>()[i]) changed.push_back(i);
     }
     return changed;
   }
 
   void drain_buffered() override {
+    const OnSideStream guard(side_);
     if (loan_) loan_->settle();
     if (side_) side_->synchronize();  // This covers the immediate copies, which came before the event.
   }
 
   std::vector<uint64_t> fingerprints() override {
-    const c10::OptionalStreamGuard guard(side_);
+    const OnSideStream guard(side_);
     return fingerprints_->fetch();
   }
 

@@ -25,6 +25,7 @@ DeviceMemory TorchDevice::memory() {
 std::shared_ptr<void> TorchDevice::pin(std::span<char> memory) {
   if (!device_.is_cuda()) return nullptr;
   const c10::DeviceGuard guard(device_);
+  const auto relaxed = cuda::tolerate_graph_capture();
   return cuda::pin(memory);
 }
 
@@ -57,6 +58,12 @@ at::Tensor TorchDevice::allocate_staging(uint64_t bytes) {
 Strided& TorchTensors::add(const at::Tensor& tensor) {
   storages_.push_back(tensor.storage());
   return views_.emplace_back(Strided::of(tensor));
+}
+
+bool TorchTensors::is_in_place(size_t tensor) const {
+  const c10::Storage& storage = storages_[tensor];
+  const auto* start = static_cast<const char*>(storage.data());
+  return start <= views_[tensor].data && views_[tensor].data < start + storage.nbytes();
 }
 
 void TorchTensors::write(size_t target, const Box& box, const HostView& from) {

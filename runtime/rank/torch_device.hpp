@@ -50,6 +50,8 @@ class TorchTensors final : public Tensors {
   Strided& add(const at::Tensor& tensor);
   size_t size() const { return views_.size(); }
   const Strided& operator[](size_t tensor) const { return views_[tensor]; }
+  /// False once something has freed or moved the tensor's memory, as `storage.resize_(0)` does.
+  bool is_in_place(size_t tensor) const;
   TorchDevice& device() const { return *device_; }
   std::optional<c10::Stream> stream() const { return stream_; }
 

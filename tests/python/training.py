@@ -166,7 +166,8 @@ def seeded(make_job, seed):
 
 
 def local_bytes(job):
-    tensors = (p.to_local() if isinstance(p, DTensor) else p for p in (*job.model.parameters(), *job.model.buffers()))
+    model = nn.ModuleDict(job.model) if isinstance(job.model, dict) else job.model
+    tensors = (p.to_local() if isinstance(p, DTensor) else p for p in (*model.parameters(), *model.buffers()))
     return [tensor.detach().reshape(-1).view(torch.uint8).numpy().tobytes() for tensor in tensors]
 
 
