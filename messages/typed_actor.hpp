@@ -18,6 +18,9 @@ struct caf::allowed_unsafe_message_type<stillframe::Reply<R>> : std::true_type {
 namespace stillframe {
 namespace actor_detail {
 
+// Spawning makes the calling thread hold CAF's logger, and the system's destructor waits for that.
+inline void let_go_of_system() { caf::logger::set_current_actor_system(nullptr); }
+
 template <class R, class State>
 auto handler_for(std::shared_ptr<State> state) {
   return [state = std::move(state)](const R& request) -> Reply<R> {
@@ -38,6 +41,7 @@ auto mailbox_for(caf::actor_system& system, const Handle& handle) {
           .then([on_reply](const Reply<R>& reply) { on_reply(reply); },
                 [on_reply](const caf::error&) { on_reply({{}, std::make_exception_ptr(std::runtime_error("an actor has stopped"))}); });
     });
+    let_go_of_system();
   };
 }
 
@@ -49,6 +53,7 @@ template <class State, class... Requests>
 void start_actor(caf::actor_system& system, std::shared_ptr<State> state, Actor<Requests...>& address) {
   using Handle = caf::typed_actor<typename caf::replies_to<Requests>::template with<Reply<Requests>>...>;
   const Handle handle = system.spawn<caf::detached>([state]() -> typename Handle::behavior_type { return {actor_detail::handler_for<Requests>(state)...}; });
+  actor_detail::let_go_of_system();
   address = Actor<Requests...>(actor_detail::mailbox_for<Requests>(system, handle)...);
 }
 

@@ -19,6 +19,7 @@ from stillframe._optimizer_dict import OptimizerStateDict
 from stillframe._optimizer_loading import allocate_like
 from stillframe._optimizers import OptimizerState, Slot
 from stillframe._options import StateDictOptions
+from stillframe._pieces import STANDS_FOR, Composite
 from stillframe._runtime import device_of, paused_collection
 from stillframe._source import Stored
 from stillframe.adapters import dtensor
@@ -43,6 +44,7 @@ class Getter:
             self._optimizers = OptimizerState(("optimizer",), optimizers, self._directory)
         self._device = device_of(nn.Module.parameters(model))
         self._source = DictSource(self._layouts)
+        self._all_groups: list[dict[str, Any]] = []
         self._members = {id(member.stand_in): member for flat in self._directory.flattened.values() for member in flat.members}
 
     def get(self, with_model: bool, submodules: set[nn.Module] | None) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -61,17 +63,19 @@ class Getter:
     def _convert(self, path: tuple[Any, ...], value: Any, like: torch.Tensor | None) -> Any:
         """A live tensor in the form that was asked for. It is None if only other ranks hold it."""
         options, name = self._options, ".".join(map(str, path))
-        member = self._members.get(id(like))
+        # Parts of a flat parameter have no form of their own in torch.
+        flat = isinstance(value, Composite) or STANDS_FOR in getattr(value, "__dict__", ())
         if value is not None:
             whole = self._layouts.pieces(value, name)[0][1] is None
-            if not options.cpu_offload and (whole or not (options.full_state_dict or member)):
-                tensor = value if isinstance(value, torch.Tensor) else value.pieces[0][0]
+            if self._source.exchange.group is not None or options.cpu_offload or not whole:
+                self._source.add_tensor(path, value, may_be_tied=False)
+            if not options.cpu_offload and (whole or not (options.full_state_dict or flat)):
+                tensor = self._layouts.pieces(value, name)[0][0] if flat else value
                 return tensor.detach() if tensor.requires_grad else tensor
-            self._source.add_tensor(path, value, may_be_tied=False)
         if not self._receives:
             return None
         stored = self._source.entries[name]
-        if isinstance(value, torch.Tensor) and not (options.full_state_dict or member or whole):
+        if value is not None and not (options.full_state_dict or flat or whole):
             target = self._layouts.host_copy(value)
         else:
             target = self._blank(like, stored)
@@ -122,7 +126,7 @@ class Getter:
                     if held.is_tied_to_layout(slot, values):
                         error = CheckpointError(f"the optimizer state of {slot.name} belongs to a flat parameter, and has no plain form")
                     state[slot.container, slot.name] = {key: slot.canonical(value) for key, value in values.items()}
-        if not (self._members or any(held.adapter.partitioned for held in self._optimizers.held)) or not self._optimizers.held:
+        if not (self._members or any(held.adapter.partitioned for held in self._optimizers.held)) or not self._optimizers.given:
             return state
         outline = DictSource(self._layouts)
 
@@ -133,15 +137,20 @@ class Getter:
             return _Elsewhere()
 
         mine = {key: outlined(("optimizer", *key), values) for key, values in state.items()}
-        for entries, others in exchange.agree(error, (outline.entries, mine)):
+        for entries, others, groups in exchange.agree(error, (outline.entries, mine, self._optimizers.groups())):
             self._source.learn(entries, {})
+            self._all_groups += groups
             state = others | state
         return state
 
     def _optimizer_state(self, state: dict[tuple[str, str], Any]) -> dict[str, Any]:
-        if not self._optimizers.held:
+        if not self._optimizers.given:
             return {}
-        result = OptimizerStateDict(self._options, self._optimizers)
+        # Only the ranks that hold a part of a table have an optimizer for it.
+        result = OptimizerStateDict(self._options, self._optimizers, self._all_groups if self._options.full_state_dict else [])
+        for name in result.others:
+            if values := state.get(("state", name)):
+                result.put_values("state", name, self._convert_tree(("optimizer", "state", name), values, None))
         for slot in (slot for held in self._optimizers.held for slot in held.slots()):
             values = state.get((slot.container, slot.name))
             path = ("optimizer", slot.container, slot.name)

@@ -127,6 +127,17 @@ class Load:
             for part, region in pieces:
                 self._pieces.append((name, part, region))
 
+    def into_converted(self, name: str, tensor: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """Reads all of a small entry, and gives a live tensor its part of what `convert` makes of it."""
+        saved = self.fresh(name, torch.device("cpu"))
+
+        def scatter() -> None:
+            whole = convert(saved)
+            for part, region in self.layouts.pieces(tensor, name):
+                part.copy_(whole[tuple(slice(at, at + n) for at, n in zip(region.offset, part.shape, strict=True))] if region else whole)
+
+        self.then.append(scatter)
+
     def fresh(self, name: str, device: torch.device | None = None) -> torch.Tensor:
         """A new, whole tensor that will hold an entry."""
         stored = self.source.entries[name]

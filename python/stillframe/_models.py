@@ -73,6 +73,7 @@ class ModuleState:
         directory.models.append(self)
         for plain in self.plain:
             directory.flattened |= plain.flattened
+            known.update({alias: known[id(tensor)] for alias, tensor in plain.aliases.items() if id(tensor) in known})
 
     def _merged_state(self) -> dict[str, Any]:
         state: dict[str, Any] = {}

@@ -12,18 +12,20 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
 from stillframe._errors import CheckpointError
-from stillframe.adapters import fsdp1, wrappers
+from stillframe.adapters import fsdp1, torchrec, wrappers
 
 _HOOKS = ("_state_dict_pre_hooks", "_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 
 
 @functools.lru_cache(maxsize=4096)
-def _traits(kind: type) -> tuple[str | None, bool] | None:
-    """For a type that needs attention, the name of the child that it wraps, and whether it is FSDP2's."""
+def _traits(kind: type) -> tuple[str | None, bool, bool] | None:
+    """For a type that needs attention: the child that it wraps, whether it is FSDP2's, and whether it has tables."""
     if wrappers.is_unsupported(kind):
         raise CheckpointError(f"{kind.__module__}.{kind.__qualname__} is not a supported wrapper or module")
     child = fsdp1.CHILD if issubclass(kind, FullyShardedDataParallel) else wrappers.child_name(kind)
-    return (child, issubclass(kind, FSDPModule)) if child or issubclass(kind, FSDPModule) else None
+    child = torchrec.CHILD if torchrec.is_a(kind, "DistributedModelParallel") else child
+    traits = child, issubclass(kind, FSDPModule), torchrec.is_a(kind, "ShardedModule")
+    return traits if any(traits) else None
 
 
 def _is_torchs(function: Any) -> bool:
@@ -62,6 +64,8 @@ class PlainModel:
         self._modules: list[nn.Module] = []
         self.replicated: list[DistributedDataParallel] = []
         self.flattened: dict[int, fsdp1.Flattened] = {}
+        # By id, other objects under which optimizers know tensors of the state.
+        self.aliases: dict[int, torch.Tensor] = {}
         with self._exposed() as plain:
             self.state: dict[str, Any] = plain.state_dict(keep_vars=True)
 
@@ -76,7 +80,9 @@ class PlainModel:
 
     def _lift(self, module: nn.Module, edits: _Edits) -> nn.Module:
         if traits := _traits(type(module)):
-            child, is_fsdp2 = traits
+            child, is_fsdp2, has_tables = traits
+            if has_tables:
+                torchrec.expose(module, self.flattened, self.aliases)
             if is_fsdp2:
                 module.reshard()  # type: ignore[operator]  # After a forward pass alone it may still be gathered.
             if child:
@@ -155,5 +161,6 @@ def parameter_names(model: nn.Module) -> dict[str, list[str]]:
     for name, tensor, _ in plain.tensors():
         names.setdefault(id(tensor), []).append(name)
     for identity, flattened in plain.flattened.items():
-        names[identity] = [name for member in flattened.members for name in names[id(member.stand_in)]]
+        if all(id(member.stand_in) in names for member in flattened.members):
+            names[identity] = [name for member in flattened.members for name in names[id(member.stand_in)]]
     return {name: names.get(id(parameter), [name]) for name, parameter in model.named_parameters()}

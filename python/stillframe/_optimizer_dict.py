@@ -31,7 +31,7 @@ def _owner(rest: str, names: Mapping[str, Any]) -> tuple[str, str] | None:
 class OptimizerStateDict(dict[Any, Any]):
     """A state dict that `load` can extend with state that the optimizer does not have yet."""
 
-    def __init__(self, options: StateDictOptions, optimizers: OptimizerState) -> None:
+    def __init__(self, options: StateDictOptions, optimizers: OptimizerState, other_groups: list[dict[str, Any]]) -> None:
         self._flat = options.flatten_optimizer_state_dict
         self._allocators: dict[tuple[str, str], tuple[Any, Allocate | None]] = {}
         slots = [slot for held in optimizers.held for slot in held.slots()]
@@ -44,6 +44,13 @@ class OptimizerStateDict(dict[Any, Any]):
             for held in optimizers.held
             for group, members in zip(held.adapter.groups, held.groups, strict=True)
         ]
+        self.others: dict[str, None] = {}
+        for group in other_groups:
+            if names := [name for name in group["params"] if ("state", name) not in self._keys and name not in self.others]:
+                self.others |= dict.fromkeys(names)
+                groups.append(group | {"params": names})
+        if self.others and self._by_index:
+            raise CheckpointError("optimizer_keys='index' needs every rank's optimizers to have the same parameters")
         if not self._flat:
             super().__init__(state={}, param_groups=groups)
             return
@@ -61,9 +68,13 @@ class OptimizerStateDict(dict[Any, Any]):
         owned = (slot.container, slot.name) not in self._foreign
         for name in [key] if self._by_index else slot.known.names:
             self._allocators[container, str(name)] = key, allocate if owned else None
-        if values and self._flat:
+        if values:
+            self.put_values(container, key, values)
+
+    def put_values(self, container: str, key: Any, values: dict[Any, Any]) -> None:
+        if self._flat:
             self.update(_flat_items(f"{container}.{key}", values))
-        elif values:
+        else:
             self.setdefault(container, {})[key] = values
 
     def restore(self, load: Load, path: Path) -> None:

@@ -57,8 +57,8 @@ class OptimizerLoader:
             load.miss(root)
             return
         groups = SavedGroups(load, live.path)
-        for index, held in enumerate(live.held):
-            self._plan_one(held, groups, _trees.Restorer(load, in_place=False).restore(live.other_path(index)))
+        for held in live.held:
+            self._plan_one(held, groups, _trees.Restorer(load, in_place=False).restore(live.other_path(held)))
         for path, parameter in live.outside:
             if name_of(path) in self._entries:
                 load.into(name_of(path), parameter)
@@ -73,9 +73,9 @@ class OptimizerLoader:
         for group, slots in zip(held.adapter.groups, held.groups, strict=True):
             saved, strangers = groups.settings_for(slots, [self._names(slot) for slot in slots])
             settings.append(saved)
-            unknown = {id(slot.parameter) for slot in strangers if held.adapter.saves_groups}
+            unknown = {id(slot.parameter) for slot in strangers}
             for slot in strangers:
-                if id(slot.parameter) in unknown and slot.known.per_rank_key is None:
+                if slot.known.per_rank_key is None:
                     load.miss(name_of((*self._live.path, slot.container, slot.name)))
             by_parameter: dict[int, list[Slot]] = {}
             for slot in slots:
@@ -120,7 +120,7 @@ class OptimizerLoader:
         if not held.adapter.owns(slot.parameter):
             return {}
         if held.adapter.fills_in_place:
-            return self._fill_existing(path, names, existing)
+            return self._fill_existing(held, slot, path, names, existing)
 
         def tensor_for(name: str) -> torch.Tensor:
             return self._tensor_for(held, slot, name, existing.get(self._entries[name].path[-1]), on_device)
@@ -142,13 +142,19 @@ class OptimizerLoader:
         load.into(name, existing)
         return existing  # type: ignore[no-any-return]
 
-    def _fill_existing(self, path: Path, names: list[str], existing: State) -> State:
+    def _fill_existing(self, held: Held, slot: Slot, path: Path, names: list[str], existing: State) -> State:
         """For state that kernels own, which exists from the start and cannot be replaced."""
+        load = self._load
         wanted = {name_of((*path, key)): value for key, value in existing.items() if isinstance(value, torch.Tensor)}
         for name, tensor in wanted.items():
-            self._load.into(name, tensor) if name in self._entries else self._load.miss(name)
-        self._load.findings.unexpected += [name for name in names if name not in wanted and self._entries[name].dtype]
-        return existing
+            if (stored := self._entries.get(name)) is None:
+                load.miss(name)
+            elif stored.shape != tensor.shape and (convert := held.adapter.regroup(slot.known.tensor, stored.shape, tensor.shape)):
+                load.into_converted(name, tensor, convert)
+            else:
+                load.into(name, tensor)
+        load.claimed.difference_update(name for name in names if name not in wanted)
+        return existing | {self._entries[name].path[-1]: load.value(name) for name in names if self._entries[name].dtype is None}
 
     def _flattened_state(self, held: Held, slots: list[Slot], existing: State, on_device: bool) -> State:
         load, parameter = self._load, slots[0].parameter

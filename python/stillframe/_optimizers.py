@@ -1,5 +1,6 @@
 """Optimizer state under the names of the plain model's parameters."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from stillframe._description import (
     rank_path,
 )
 from stillframe._models import Directory, Known
-from stillframe.adapters import optimizers
+from stillframe.adapters import optimizers, torchrec
 from stillframe.adapters.fsdp1 import Member
 
 
@@ -61,6 +62,11 @@ class Held(NamedTuple):
         )
 
 
+def _adapt(optimizer: Any) -> list[optimizers.Plain]:
+    """One adapter for each optimizer that this one is made of."""
+    return torchrec.adapt(optimizer, _adapt) if torchrec.is_a(type(optimizer), "KeyedOptimizer") else [optimizers.adapt(optimizer)]
+
+
 class OptimizerState:
     """The optimizers that are saved under one key, at the time of a call."""
 
@@ -70,18 +76,24 @@ class OptimizerState:
         self._directory = directory
         self._uses: Counter[int] = Counter()
         self.held: list[Held] = []
-        for adapter in (adapter for optimizer in given for adapter in optimizers.adapt(optimizer)):
-            groups = [self._slots_of(group["params"]) for group in adapter.groups]
-            self._uses.update({id(parameter) for group in adapter.groups for parameter in group["params"]} if len(given) > 1 else ())
+        self.given = bool(given)
+        adapters = [adapter for optimizer in given for adapter in _adapt(optimizer)]
+        for adapter in adapters:
+            groups = [self._slots_of(group["params"], adapter) for group in adapter.groups]
+            if adapter is not adapters[-1]:
+                self._uses.update({id(parameter) for group in adapter.groups for parameter in group["params"]})
             self.held.append(Held(adapter, groups))
 
-    def _slots_of(self, parameters: Sequence[torch.Tensor]) -> list[Slot]:
+    def _slots_of(self, parameters: Sequence[torch.Tensor], adapter: optimizers.Plain) -> list[Slot]:
         directory, uses = self._directory, self._uses
         slots = []
         for parameter in dict(zip(map(id, parameters), parameters, strict=True)).values():
             container = f"state_{uses[id(parameter)]}" if id(parameter) in uses else "state"
             if flattened := directory.flattened.get(id(parameter)):
-                slots += [Slot(parameter, self._known(member.stand_in), container, member, flattened.flat) for member in flattened.members]
+                for member in flattened.members:
+                    # A fused optimizer's state knows its own layout.
+                    layout = () if adapter.fills_in_place else (member, flattened.flat)
+                    slots.append(Slot(parameter, self._known(member.stand_in), container, *layout))
             else:
                 slots.append(Slot(parameter, directory.known.get(id(parameter)) or self._known(parameter), container))
         if any(slot.flat for slot in slots):
@@ -112,7 +124,10 @@ class OptimizerState:
         path = (*self.path, slot.container, name)
         return path if slot.known.per_rank_key is None else (*rank_path(rank), *path)
 
-    def other_path(self, index: int) -> Path:
+    def other_path(self, held: Held) -> Path:
+        """For what an optimizer saves beside its parameters' state."""
+        # How many fused optimizers a rank has depends on the sharding plan.
+        index = sum(not earlier.adapter.fills_in_place for earlier in itertools.takewhile(lambda each: each is not held, self.held))
         return RESERVED, "other", f"{name_of(self.path)}.{index}"
 
     def layout_paths(self, slot: Slot, rank: int) -> tuple[Path, Path]:
@@ -121,7 +136,7 @@ class OptimizerState:
         return (RESERVED, "flat", name), (*rank_path(rank), "flat", name)
 
     def describe(self, out: Description, rank: int) -> None:
-        for index, held in enumerate(self.held):
+        for held in self.held:
             state, other = held.adapter.read()
             fence = FENCEABLE if held.adapter.can_fence() else 0
             written: set[int] = set()
@@ -138,7 +153,7 @@ class OptimizerState:
                 _trees.describe(out, private, saved, EXCLUSIVE)
                 written.add(id(slot.parameter))
             if other:
-                _trees.describe(out, self.other_path(index), other, MAY_DIFFER)
+                _trees.describe(out, self.other_path(held), other, MAY_DIFFER)
         _trees.describe(out, (*self.path, "param_groups"), self.groups(), MAY_DIFFER)
         for path, parameter in self.outside:
             out.tensor(path, parameter, REPLICATED)

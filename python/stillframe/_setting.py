@@ -42,8 +42,8 @@ def _add_optimizers(source: DictSource, given: StateDict, optimizers: OptimizerS
                     source.add(("optimizer", key, name, *path), leaf)
         else:
             other[key] = value
-    for index in range(len(optimizers.held) if other else 0):
-        source.add(optimizers.other_path(index), other)
+    for held in optimizers.held if other else ():
+        source.add(optimizers.other_path(held), other)
 
 
 def set_state(
@@ -65,7 +65,7 @@ def set_state(
             if optimizer_state:
                 _add_optimizers(source, optimizer_state, optimizers)
             # ZeRO's ranks each have a part of the state, and may now own another.
-            partial = not options.full_state_dict and any(held.adapter.partitioned for held in optimizers.held)
+            partial = not options.full_state_dict and any(held.adapter.partitioned and not held.adapter.fills_in_place for held in optimizers.held)
             return source.contents() if options.broadcast_from_rank0 or partial else None
 
         for contents in filter(None, exchange.together(read)):
@@ -77,7 +77,7 @@ def set_state(
                 frozen = [key for key, value in model.state.items() if isinstance(value, nn.Parameter) and not value.requires_grad]
                 model.restore(load, skip=set(frozen) if options.ignore_frozen_params else ())
                 load.expect_only_claimed("model")
-            if optimizer_state is not None and optimizers.held:
+            if optimizer_state is not None and optimizers.given:
                 OptimizerLoader(optimizers, load, exchange.rank).plan()
                 load.expect_only_claimed("optimizer")
             return load.findings.to_json()

@@ -55,7 +55,12 @@ def is_branch(value: Any) -> bool:
     if not isinstance(value, _SEQUENCES) or is_tensor(value):
         return False
     opens_mappings = isinstance(value, list)
-    return holds(value, lambda item: is_tensor(item) or (opens_mappings and isinstance(item, Mapping)) or as_stateful(item) is not None)
+    return holds(value, lambda item: is_tensor(item) or (opens_mappings and _has_leaves(item)) or as_stateful(item) is not None)
+
+
+def _has_leaves(value: Any) -> bool:
+    """Whether it is a mapping of which DCP would keep anything."""
+    return isinstance(value, Mapping) and holds(value, lambda item: isinstance(item, Mapping) and not all(isinstance(inner, Mapping) for inner in item.values()))
 
 
 def _children(branch: Any) -> Iterable[tuple[Any, Any]]:
@@ -85,7 +90,8 @@ def describe(out: Sink, path: Path, root: Any, flags: int, anchor: str = "") -> 
         if type(value) not in _ATOMS:
             if not is_tensor(value) and (stateful := as_stateful(value)) is not None:
                 value = stateful.state_dict()
-            if is_branch(value):
+            # A mapping with no leaves would leave a hole in a list, on which DCP's converter fails.
+            if is_branch(value) and not (isinstance(at[-1], int) and isinstance(value, Mapping) and not _has_leaves(value)):
                 return _refilled(value, [(key, visit(step(at, value, key), child)) for key, child in _children(value)])
         # "a.b" and {"a": {"b": ...}} spell the same name.
         while name_of(at) in taken:

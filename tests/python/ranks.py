@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import faulthandler
 import multiprocessing
 import os
 import pickle
@@ -24,7 +25,8 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _rank_main(rank, world_size, port, results, function, args):
+def _rank_main(rank, world_size, port, results, timeout, function, args):
+    faulthandler.dump_traceback_later(timeout - 1, file=sys.__stderr__)
     os.setpgid(0, 0)
     os.environ["LOCAL_WORLD_SIZE"] = str(max(world_size, 1))
     try:
@@ -43,7 +45,7 @@ def _rank_main(rank, world_size, port, results, function, args):
         signal.pause()
 
 
-def run_ranks(world_size, function, *args, timeout=120, ignore=()):
+def run_ranks(world_size, function, *args, timeout=25, ignore=()):
     """Returns each rank's result, or KILLED. A world size of 0 is one process with no process group.
 
     Ranks in `ignore` are not waited for. All are killed at the end, which is a crash for whatever they left open.
@@ -52,7 +54,7 @@ def run_ranks(world_size, function, *args, timeout=120, ignore=()):
         results, port = Path(folder), free_port()
         context = multiprocessing.get_context("fork")
         ranks = range(max(world_size, 1))
-        processes = [context.Process(target=_rank_main, args=(r, world_size, port, results, function, args)) for r in ranks]
+        processes = [context.Process(target=_rank_main, args=(r, world_size, port, results, timeout, function, args)) for r in ranks]
         for process in processes:
             process.start()
         outcomes = {}

@@ -1,3 +1,5 @@
+from collections import OrderedDict
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -83,9 +85,8 @@ def test_a_tensor_over_4_gib(folder):
 @pytest.mark.parametrize("layout", ["plain", "ddp", "zero", "fsdp2", "fsdp1", "fsdp1_orig"])
 def test_tied_weights_are_stored_once_and_load_under_either_name(folder, layout):
     def tied(first, second):
-        model = nn.ModuleDict({name: nn.Linear(300, 300, bias=False) for name in (first, second) if name})
-        if second:
-            model[second].weight = model[first].weight
+        model = nn.Sequential(OrderedDict((name, nn.Linear(300, 300, bias=False)) for name in (first, second) if name))
+        model[-1].weight = model[0].weight
         return model
 
     def run():

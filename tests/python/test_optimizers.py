@@ -2,9 +2,29 @@ import pytest
 import torch
 from ranks import rank, run_alone, run_ranks
 from torch import nn
+from torch.distributed.tensor import DTensor, Replicate
 from training import Block, Job, Net, adamw, assert_resumes, assert_same, fsdp2, job_under, seeded
 
 import stillframe
+
+
+class Factored(torch.optim.Optimizer):
+    """Like Adafactor, it keeps one number for each row and one for each column."""
+
+    def __init__(self, parameters):
+        super().__init__([p for p in parameters if p.dim() == 2 and len(p) > 1], {})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            state = self.state[parameter]
+            for key, dim in (("rows", 1), ("columns", 0)):
+                squares = parameter.grad.square().sum(dim, keepdim=True)
+                if isinstance(squares, DTensor) and dim == 0:
+                    squares = squares.redistribute(placements=[Replicate()])
+                state[key] = state.get(key, 1) + squares
+            parameter.sub_(parameter.grad / (state["rows"] * state["columns"]))
+
 
 OPTIMIZERS = {
     "sgd": lambda p: torch.optim.SGD(p, lr=0.1),
@@ -21,12 +41,9 @@ OPTIMIZERS = {
 @pytest.mark.parametrize("layout", ["plain", "fsdp2"])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_optimizer_resumes(folder, name, layout):
-    def wide():  # torch's Adafactor cannot step on an empty shard.
-        net = Net()
-        net.module = nn.Linear(6, 6)
-        return net
-
-    assert_resumes(folder, 0 if layout == "plain" else 2, lambda: job_under(layout, wide, OPTIMIZERS[name]))
+    if (name, layout) == ("adafactor", "fsdp2"):  # torch's own cannot step on sharded matrices.
+        name = "factored"
+    assert_resumes(folder, 0 if layout == "plain" else 2, lambda: job_under(layout, Net, OPTIMIZERS.get(name, Factored)))
 
 
 def test_lbfgs_resumes(folder):
@@ -221,11 +238,11 @@ def test_state_of_a_flat_parameter_resumes_only_under_its_layout(folder, layout)
     run_ranks(2, elsewhere, "ddp")
 
 
-def test_adafactors_factors_move_between_plain_and_fsdp2(folder):
+def test_factors_move_between_plain_and_fsdp2(folder):
     full = stillframe.StateDictOptions(full_state_dict=True)
 
-    def run(layout, restore):
-        job = job_under(layout, lambda: stages([0]), torch.optim.Adafactor)
+    def run(layout):
+        job = job_under(layout, Block, Factored)
         with job.checkpointer(folder) as checkpoints:
             step = checkpoints.restore()
             before = stillframe.get_optimizer_state_dict(job.model, job.optimizer, options=full)
@@ -236,7 +253,7 @@ def test_adafactors_factors_move_between_plain_and_fsdp2(folder):
             checkpoints.save(step + 1)
         return before, stillframe.get_optimizer_state_dict(job.model, job.optimizer, options=full)["state"]
 
-    plain, sharded, again = run_alone(run, "plain", False), run_ranks(2, run, "fsdp2", True)[0], run_alone(run, "plain", True)
-    assert "row_var" in plain[1]["0.up.weight"]
+    plain, sharded, again = run_alone(run, "plain"), run_ranks(2, run, "fsdp2")[0], run_alone(run, "plain")
+    assert plain[1]["up.weight"]["rows"].shape == (17, 1)
     assert_same(sharded[0], plain[1])
     assert_same(again[0], sharded[1])

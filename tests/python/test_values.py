@@ -75,7 +75,7 @@ trees = st.recursive(
 )
 
 
-def test_any_tree_comes_back(folder):
+def test_any_tree_comes_back_and_stock_dcp_reads_it(folder, tmp_path):
     def run():
         state = {}
         with Checkpointer(folder, extra={"state": state}, config=QUIET) as checkpoints:
@@ -88,6 +88,7 @@ def test_any_tree_comes_back(folder):
                 state.clear()
                 checkpoints.restore()
                 assert_same(state, {"tree": expected})
+                dcp_to_torch_save(folder / "step-1", tmp_path / "whole.pt")
 
             round_trip()
 

@@ -22,7 +22,7 @@ PLACEMENT = "flat"
 class Member:
     """One of the plain model's parameters."""
 
-    stand_in: nn.Parameter
+    stand_in: torch.Tensor
     # Its place in the rank's flat shard, and in the rank's part of this parameter alone.
     in_shard: list[Region]
     alone: list[Region]

@@ -1,6 +1,6 @@
 """Where optimizers keep their state: torch.optim's way, behind their own methods, or sharded by ZeRO."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,6 @@ class Plain:
     partitioned = False
     # Its state exists from the start and cannot be replaced.
     fills_in_place = False
-    saves_groups = True
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
@@ -40,6 +39,10 @@ class Plain:
     def can_fence(self) -> bool:
         """Whether every step runs the hooks. A step in a CUDA graph does not."""
         return hasattr(self.optimizer, "_optimizer_step_pre_hooks") and not any(group.get("capturable") for group in self.groups)
+
+    def regroup(self, table: torch.Tensor, saved: tuple[int, ...], live: tuple[int, ...]) -> Callable[[torch.Tensor], torch.Tensor] | None:
+        """Converts whole state of one shape to another, where the layout decides that shape."""
+        return None
 
     def expected_state(self) -> int:
         """How many tensors of its size each parameter is likely to gain at the first step."""
@@ -96,7 +99,7 @@ class Zero(Plain):
         super().__init__(optimizer)
         if private(optimizer, "_overlap_with_ddp"):
             raise CheckpointError("ZeroRedundancyOptimizer with overlap_with_ddp is not supported")
-        self._local = _adapt_one(private(optimizer, "optim"))
+        self._local = adapt(private(optimizer, "optim"))
         self._owned = {id(parameter) for group in self._local.groups for parameter in group["params"]}
 
     def read(self) -> tuple[Mapping[int, State], dict[Any, Any]]:
@@ -139,19 +142,14 @@ def _is_named(kind: type, name: str) -> bool:
     return any(base.__name__ == name and base.__module__.startswith("torch") for base in kind.__mro__)
 
 
-def adapt(optimizer: Any) -> list[Plain]:
-    """One adapter for each optimizer that this one is made of."""
-    return [_adapt_one(optimizer)]
-
-
-def _adapt_one(optimizer: Any) -> Plain:
+def adapt(optimizer: Any) -> Plain:
     kind = type(optimizer)
     if is_unsupported(kind) or not hasattr(optimizer, "param_groups"):
         raise CheckpointError(f"{kind.__module__}.{kind.__qualname__} is not a supported optimizer")
     if _is_named(kind, "ZeroRedundancyOptimizer"):
         return Zero(optimizer)
     if _is_named(kind, "_NamedOptimizer"):
-        return _adapt_one(private(optimizer, "_optimizer"))
+        return adapt(private(optimizer, "_optimizer"))
     hooks = (f"_optimizer_{call}_{when}_hooks" for call in ("state_dict", "load_state_dict") for when in ("pre", "post"))
     stock = kind.state_dict is Optimizer.state_dict and kind.load_state_dict is Optimizer.load_state_dict  # type: ignore[attr-defined]
     return Plain(optimizer) if stock and not any(getattr(optimizer, name, None) for name in hooks) else Customised(optimizer)
