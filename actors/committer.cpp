@@ -11,12 +11,16 @@ namespace {
 class CommitterState : Immovable {
  public:
   CommitterState(std::shared_ptr<Store> store, std::string holder, Log log)
-      : store_(std::move(store)), lease_(*store_, std::move(holder)), publisher_(*store_, [this] { lease_.check(); }), log_(std::move(log)) {}
+      : store_(std::move(store)),
+        lease_(*store_, std::move(holder)),
+        publisher_(*store_, [this] { lease_.check(); }),
+        log_(std::move(log)) {}
 
   bool handle(const Lead& request) {
     const Lease::Attempt attempt = lease_.try_acquire();
     if (attempt == Lease::Attempt::in_use) {
-      throw Error("another job is using ", store_->locate(""), " (its keeper is ", lease_.rival(), "). Stop it, or use another folder");
+      throw Error("another job is using ", store_->locate(""), " (its keeper is ", lease_.rival(),
+                  "). Stop it, or use another folder");
     }
     if (attempt == Lease::Attempt::wait) return false;
     leader_ = request.launch;
@@ -55,7 +59,9 @@ class CommitterState : Immovable {
     const bool led = !std::exchange(leader_, "").empty();
     housekeeping([&] {
       const auto complete = [&](const std::string& id) { return publisher_.is_complete(id); };
-      if (!led && (std::ranges::none_of(publisher_.pending(), complete) || lease_.try_acquire() != Lease::Attempt::acquired)) return;
+      if (!led &&
+          (std::ranges::none_of(publisher_.pending(), complete) || lease_.try_acquire() != Lease::Attempt::acquired))
+        return;
       finish_complete_saves();
       if (request.closed) discard_if([](const std::string&) { return true; });
       publisher_.empty_trash();
@@ -76,11 +82,12 @@ class CommitterState : Immovable {
     const Publisher::Published published = publisher_.commit(save_id);
     const SaveInfo& save = published.save;
     log_.write({Level::info, "committed",
-                concat("committed ", format_bytes(published.bytes), " from ", save.world_size, save.world_size == 1 ? " rank" : " ranks",
-                       save.rescued ? ", rescued from memory" : ""),
+                concat("committed ", format_bytes(published.bytes), " from ", save.world_size,
+                       save.world_size == 1 ? " rank" : " ranks", save.rescued ? ", rescued from memory" : ""),
                 save.step, published.bytes, seconds_since(start)});
     housekeeping([&] {
-      for (const int64_t step : publisher_.retire(save)) log_.write({Level::info, "retired", "deleted, as `keep` asks", step});
+      for (const int64_t step : publisher_.retire(save))
+        log_.write({Level::info, "retired", "deleted, as `keep` asks", step});
     });
     return published.bytes;
   }

@@ -34,7 +34,8 @@ uint64_t left_in_group(const fs::path& group, bool version_2) {
 uint64_t available_memory(const fs::path& root) {
   uint64_t least = number_in(root / "proc/meminfo", "MemAvailable:").value_or(uint64_t{1} << 50) * 1024;
   std::ifstream groups(root / "proc/self/cgroup");
-  for (std::string id, controller, path; std::getline(groups, id, ':') && std::getline(groups, controller, ':') && std::getline(groups, path);) {
+  for (std::string id, controller, path;
+       std::getline(groups, id, ':') && std::getline(groups, controller, ':') && std::getline(groups, path);) {
     if (!controller.empty() && controller != "memory") continue;
     for (fs::path group = fs::path(path).relative_path();; group = group.parent_path()) {
       least = std::min(least, left_in_group(root / "sys/fs/cgroup" / controller / group, controller.empty()));

@@ -26,7 +26,8 @@ std::string printable(std::string_view text) {
     const auto byte = static_cast<uint8_t>(text[i]);
     const bool c1_control = byte == 0xc2 && i + 1 < text.size() && static_cast<uint8_t>(text[i + 1]) < 0xa0;
     if (c1_control) ++i;
-    out += byte < 0x20 || byte == 0x7f || c1_control ? fmt::format("\\x{:02x}", static_cast<uint8_t>(text[i])) : std::string(1, text[i]);
+    out += byte < 0x20 || byte == 0x7f || c1_control ? fmt::format("\\x{:02x}", static_cast<uint8_t>(text[i]))
+                                                     : std::string(1, text[i]);
   }
   return out;
 }
@@ -37,7 +38,8 @@ Log::Log(const std::string& path, const std::string& level)
     : level_(static_cast<Level>(std::ranges::find(kLevelNames, level) - kLevelNames.begin())) {
   if (path.empty()) return;
   try {
-    file_ = std::make_shared<spdlog::logger>("", std::make_shared<spdlog::sinks::rotating_file_sink_mt>(path, kMaxFileBytes, kOlderFiles));
+    file_ = std::make_shared<spdlog::logger>(
+        "", std::make_shared<spdlog::sinks::rotating_file_sink_mt>(path, kMaxFileBytes, kOlderFiles));
     file_->set_pattern("%v");
     file_->flush_on(spdlog::level::trace);
     file_->set_error_handler([](const std::string&) {});
@@ -55,10 +57,11 @@ Log Log::as(std::string actor, std::optional<int> rank) const {
 
 void Log::write(const Event& event) const {
   if (!file_ || event.level < level_) return;
-  nlohmann::ordered_json line{{"time", std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count()},
-                              {"level", kLevelNames.at(static_cast<size_t>(event.level))},
-                              {"actor", actor_},
-                              {"event", event.kind}};
+  nlohmann::ordered_json line{
+      {"time", std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count()},
+      {"level", kLevelNames.at(static_cast<size_t>(event.level))},
+      {"actor", actor_},
+      {"event", event.kind}};
   if (rank_) line["rank"] = *rank_;
   if (event.step) line["step"] = *event.step;
   if (event.bytes) line["bytes"] = *event.bytes;
@@ -70,8 +73,10 @@ void Log::write(const Event& event) const {
 void Log::announce(const Event& event) const {
   write(event);
   if (event.level < level_) return;
-  const std::string severity = event.level > Level::info ? concat(kLevelNames.at(static_cast<size_t>(event.level)), ": ") : "";
-  const std::string line = fmt::format("{:%T} stillframe: {}{}\n", fmt::localtime(std::time(nullptr)), severity, printable(event.message));
+  const std::string severity =
+      event.level > Level::info ? concat(kLevelNames.at(static_cast<size_t>(event.level)), ": ") : "";
+  const std::string line =
+      fmt::format("{:%T} stillframe: {}{}\n", fmt::localtime(std::time(nullptr)), severity, printable(event.message));
   std::ignore = std::fputs(line.c_str(), stderr);
 }
 

@@ -47,7 +47,10 @@ class OffloaderState {
     }
     if (*request.cancelled) return {};
     const double seconds = seconds_since(start);
-    log_.write({.kind = "prepared", .message = "prepared " + format_transfer(bytes, seconds), .bytes = bytes, .seconds = seconds});
+    log_.write({.kind = "prepared",
+                .message = "prepared " + format_transfer(bytes, seconds),
+                .bytes = bytes,
+                .seconds = seconds});
     return {};
   }
 
@@ -62,11 +65,13 @@ class OffloaderState {
 
     const ResolvedPlan& plan = *request.plans.tensors;
     char* values = image + plan.encoded->plan.total_bytes();
-    for (const Copy& copy : request.plans.values->copies) std::ranges::copy(request.state.values->pickles[copy.tensor], values + copy.offset);
+    for (const Copy& copy : request.plans.values->copies)
+      std::ranges::copy(request.state.values->pickles[copy.tensor], values + copy.offset);
 
     Tensors& tensors = *request.state.tensors;
     const auto can_fence = [&](const Copy& copy) {
-      return copy.fenceable && tensors.is_contiguous(copy.tensor) && !never_fence_.contains(plan.encoded->plan.entries[copy.entry].name);
+      return copy.fenceable && tensors.is_contiguous(copy.tensor) &&
+             !never_fence_.contains(plan.encoded->plan.entries[copy.entry].name);
     };
     const bool any_on_device = std::ranges::any_of(plan.copies, &Copy::on_accelerator);
     const uint64_t budget = any_on_device ? staging_budget(device_->memory(), device_bytes_) : 0;
@@ -92,17 +97,20 @@ class OffloaderState {
                       .values = request.plans.values->encoded,
                       .tensor_fingerprints = job->drain->fingerprints()};
     refuse_changed(*job, job->drain->changed_behind_fence());
-    for (const Copy& copy : request.plans.values->replicas) snapshot.value_fingerprints.push_back(request.state.values->fingerprints[copy.tensor]);
+    for (const Copy& copy : request.plans.values->replicas)
+      snapshot.value_fingerprints.push_back(request.state.values->fingerprints[copy.tensor]);
 
     Slot& slot = slot_at(request.slot);
     const uint64_t bytes = image_bytes(request.plans);
-    if (slot.buffer->image().size() > with_slack(bytes) + kTolerableWaste) resize(slot, bytes);  // The estimate was too high.
+    if (slot.buffer->image().size() > with_slack(bytes) + kTolerableWaste)
+      resize(slot, bytes);  // The estimate was too high.
     slot.buffer->set_stamp(request.save.number);
     finish.submit(snapshot, *slot.buffer);
     const double seconds = seconds_since(job->start);
     log_.write({Level::info, "captured",
-                concat("captured ", format_transfer(bytes, seconds), ": ", format_bytes(job->modes.staging_bytes), " buffered, ",
-                       format_bytes(bytes_of(job->modes.fenced)), " fenced, ", format_bytes(bytes_of(job->modes.immediate)), " immediate"),
+                concat("captured ", format_transfer(bytes, seconds), ": ", format_bytes(job->modes.staging_bytes),
+                       " buffered, ", format_bytes(bytes_of(job->modes.fenced)), " fenced, ",
+                       format_bytes(bytes_of(job->modes.immediate)), " immediate"),
                 request.save.step, bytes, seconds});
     return {};
   }
@@ -113,7 +121,10 @@ class OffloaderState {
     uint64_t bytes = 0;
     for (const Wanted& wanted : *request.wanted) bytes += wanted.entry->bytes_of(wanted.box);
     const double seconds = seconds_since(start);
-    log_.write({.kind = "filled", .message = "read, checked and filled " + format_transfer(bytes, seconds), .bytes = bytes, .seconds = seconds});
+    log_.write({.kind = "filled",
+                .message = "read, checked and filled " + format_transfer(bytes, seconds),
+                .bytes = bytes,
+                .seconds = seconds});
     return {};
   }
 
@@ -162,7 +173,8 @@ class OffloaderState {
 
 }  // namespace
 
-Offloader spawn_offloader(caf::actor_system& system, std::shared_ptr<Device> device, std::optional<uint64_t> device_bytes, Log log) {
+Offloader spawn_offloader(caf::actor_system& system, std::shared_ptr<Device> device,
+                          std::optional<uint64_t> device_bytes, Log log) {
   Offloader offloader;
   start_actor(system, std::make_shared<OffloaderState>(std::move(device), device_bytes, std::move(log)), offloader);
   return offloader;

@@ -34,7 +34,9 @@ struct PersisterState {
 
 Persister spawn_persister(caf::actor_system& system, std::shared_ptr<Store> store, std::string folder_id, Log log) {
   Persister persister;
-  start_actor(system, std::make_shared<PersisterState>(PersisterState{std::move(store), std::move(folder_id), std::move(log)}), persister);
+  start_actor(system,
+              std::make_shared<PersisterState>(PersisterState{std::move(store), std::move(folder_id), std::move(log)}),
+              persister);
   return persister;
 }
 

@@ -9,7 +9,8 @@ namespace {
 
 std::shared_ptr<const ResolvedPlan> resolve(const Description& description, const Ownership& ownership) {
   CapturePlan plan = make_plan(description, ownership, item_margins);
-  return std::make_shared<const ResolvedPlan>(ResolvedPlan{encode_plan(std::move(plan.plan)), std::move(plan.copies), std::move(plan.replicas)});
+  return std::make_shared<const ResolvedPlan>(
+      ResolvedPlan{encode_plan(std::move(plan.plan)), std::move(plan.copies), std::move(plan.replicas)});
 }
 
 class ResolverState {
@@ -24,7 +25,8 @@ class ResolverState {
       ownership_ = request.ownership;
       const uint64_t bytes = plan_->encoded->plan.total_bytes();
       log_.write({.kind = "planned",
-                  .message = concat("planned ", description_->size(), " tensors, of which this rank writes ", format_bytes(bytes)),
+                  .message = concat("planned ", description_->size(), " tensors, of which this rank writes ",
+                                    format_bytes(bytes)),
                   .bytes = bytes,
                   .seconds = seconds_since(start)});
     }

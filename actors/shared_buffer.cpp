@@ -46,7 +46,7 @@ Descriptor create_memory_file() {
 SharedBuffer::SharedBuffer() : SharedBuffer(create_memory_file()) {}
 
 SharedBuffer::SharedBuffer(Descriptor file) : file_(std::move(file)) {
-  struct stat status {};
+  struct stat status{};
   if (::fstat(file_.get(), &status) != 0) throw Error("cannot examine shared memory: ", system_message());
   if (status.st_size > 0) map(status.st_size);
   const std::scoped_lock lock(open_buffers().mutex);
@@ -62,7 +62,8 @@ SharedBuffer::~SharedBuffer() {
 void SharedBuffer::map(uint64_t file_bytes) {
   void* address = mapping_.empty() ? ::mmap(nullptr, file_bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file_.get(), 0)
                                    : ::mremap(mapping_.data(), mapping_.size(), file_bytes, MREMAP_MAYMOVE);
-  if (address == MAP_FAILED) throw Error("cannot map ", format_bytes(file_bytes), " of shared memory: ", system_message());
+  if (address == MAP_FAILED)
+    throw Error("cannot map ", format_bytes(file_bytes), " of shared memory: ", system_message());
   mapping_ = {static_cast<char*>(address), file_bytes};
   for (const int advice : {MADV_DONTFORK, MADV_DONTDUMP, MADV_HUGEPAGE}) ::madvise(address, file_bytes, advice);
 }
@@ -73,11 +74,14 @@ void SharedBuffer::resize(uint64_t bytes, const std::atomic<bool>& cancelled) {
   while (mapping_.size() != target && !cancelled) {
     const uint64_t before = mapping_.size();
     const uint64_t after = std::min(target, before + kGrowthBytes);
-    if (const uint64_t available = available_memory(); after > before && target - before + kMemoryLeftFree > available) {
-      throw Error("too little host memory for a snapshot: it needs ", format_bytes(target - before), " more, and ", format_bytes(available),
-                  " is available, of which ", format_bytes(kMemoryLeftFree), " must stay free");
+    if (const uint64_t available = available_memory();
+        after > before && target - before + kMemoryLeftFree > available) {
+      throw Error("too little host memory for a snapshot: it needs ", format_bytes(target - before), " more, and ",
+                  format_bytes(available), " is available, of which ", format_bytes(kMemoryLeftFree),
+                  " must stay free");
     }
-    if (::ftruncate(file_.get(), static_cast<off_t>(after)) != 0) throw Error("cannot resize shared memory: ", system_message());
+    if (::ftruncate(file_.get(), static_cast<off_t>(after)) != 0)
+      throw Error("cannot resize shared memory: ", system_message());
     map(after);
     if (after <= before || ::madvise(mapping_.data() + before, after - before, MADV_POPULATE_WRITE) == 0) continue;
     for (uint64_t page = before; page < after; page += kPageBytes) mapping_[page] = 0;

@@ -86,7 +86,10 @@ def host_memory(folder: Path) -> int:
     total = field(Path("/proc/self/status"), "RssAnon")
     if dist.get_rank() == 0:
         total += field(Path("/proc/meminfo"), "Shmem:")
-        total += sum(field(Path(f"/proc/{log.stem.rpartition('-')[2]}/status"), "RssAnon") for log in folder.glob("logs/keeper-*"))
+        total += sum(
+            field(Path(f"/proc/{log.stem.rpartition('-')[2]}/status"), "RssAnon")
+            for log in folder.glob("logs/keeper-*")
+        )
     every = [0] * dist.get_world_size()
     dist.all_gather_object(every, total)
     return sum(every)
@@ -95,7 +98,9 @@ def host_memory(folder: Path) -> int:
 def spell(samples: list[float]) -> str:
     """The median, and the range."""
     scale, unit = (1, "s") if statistics.median(samples) >= 1 else (1000, "ms")
-    middle, low, high = (float(f"{value * scale:.3g}") for value in (statistics.median(samples), min(samples), max(samples)))
+    middle, low, high = (
+        float(f"{value * scale:.3g}") for value in (statistics.median(samples), min(samples), max(samples))
+    )
     return f"{middle:g} {unit}" + (f" ({low:g} to {high:g})" if len(samples) > 1 else "")
 
 

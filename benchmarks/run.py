@@ -10,14 +10,13 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
+import stillframe
 import torch
 import torch.distributed as dist
 from measuring import RawDisk, evict, host_memory, report, size_of, timed
 from savers import CONFIG, Stillframe, TunedDcp, call_to_commit, lost_time
 from torch.distributed.checkpoint import state_dict as stock
 from workloads import MODELS, WRAPPERS, Workload, build
-
-import stillframe
 
 
 class Benchmark:
@@ -45,13 +44,22 @@ class Benchmark:
         lost = self._samples(lambda: lost_time(work, ours))
         size, extra = size_of(ours.path), host_memory(self._folder / "ours") - before
         if dist.get_rank() == 0:
-            print(f"| {self._model}: extra host memory | {extra / 1e6:.0f} MB | one checkpoint | {size / 1e6:.0f} MB | |")
+            print(
+                f"| {self._model}: extra host memory | {extra / 1e6:.0f} MB | one checkpoint | {size / 1e6:.0f} MB | |"
+            )
         self._report("lost at the first save", [first], "tuned `dcp.async_save`", [lost_time(work, theirs)])
-        self._report("lost per save", lost, "tuned `dcp.async_save`", self._samples(lambda: lost_time(work, theirs), slow=True))
+        self._report(
+            "lost per save", lost, "tuned `dcp.async_save`", self._samples(lambda: lost_time(work, theirs), slow=True)
+        )
 
         disk = RawDisk(self._folder, size)
         commits, raw = zip(*((call_to_commit(ours), disk.write()) for _ in range(self._repeats)), strict=True)
-        self._report("call to commit", list(commits), "tuned `dcp.async_save`", self._samples(lambda: call_to_commit(theirs), slow=True))
+        self._report(
+            "call to commit",
+            list(commits),
+            "tuned `dcp.async_save`",
+            self._samples(lambda: call_to_commit(theirs), slow=True),
+        )
         self._report("call to commit", list(commits), "`O_DIRECT` write", list(raw))
 
         def cold(path: Path, restore: Callable[[], object]) -> float:
@@ -60,15 +68,24 @@ class Benchmark:
 
         expected = self._checksum(work)
         work.step()
-        restores, raw = zip(*((cold(ours.path, ours.checkpoints.restore), disk.read()) for _ in range(self._repeats)), strict=True)
+        restores, raw = zip(
+            *((cold(ours.path, ours.checkpoints.restore), disk.read()) for _ in range(self._repeats)), strict=True
+        )
         assert self._checksum(work) == expected, "stillframe restored other values"
         work.step()
-        self._report("cold restore", list(restores), "`dcp.load`", self._samples(lambda: cold(theirs.path, theirs.restore), slow=True))
+        self._report(
+            "cold restore",
+            list(restores),
+            "`dcp.load`",
+            self._samples(lambda: cold(theirs.path, theirs.restore), slow=True),
+        )
         assert self._checksum(work) == expected, "DCP restored other values"
         self._report("cold restore", list(restores), "`O_DIRECT` read", list(raw))
         ours.checkpoints.close()
         cached = self._samples(lambda: timed(theirs.restore), slow=True)
-        self._report("restore from memory", self._samples(lambda: self._restore_from_memory(work)), "`dcp.load`, cached", cached)
+        self._report(
+            "restore from memory", self._samples(lambda: self._restore_from_memory(work)), "`dcp.load`, cached", cached
+        )
 
     @staticmethod
     def _checksum(work: Workload) -> float:
@@ -77,7 +94,9 @@ class Benchmark:
 
     def _restore_from_memory(self, work: Workload) -> float:
         def checkpointer() -> stillframe.Checkpointer:
-            return stillframe.Checkpointer(self._folder / "memory", model=work.model, optimizer=work.optimizer, config=CONFIG)
+            return stillframe.Checkpointer(
+                self._folder / "memory", model=work.model, optimizer=work.optimizer, config=CONFIG
+            )
 
         with contextlib.suppress(InterruptedError), checkpointer() as dying:
             dying.restore()
@@ -93,13 +112,20 @@ class Benchmark:
         work = self._workload()
         options = stock.StateDictOptions(full_state_dict=True, cpu_offload=True)
         ours, theirs = (
-            self._samples(lambda api=api: timed(lambda: api.get_state_dict(work.model, work.optimizer, options=options)), slow=api is stock)
+            self._samples(
+                lambda api=api: timed(lambda: api.get_state_dict(work.model, work.optimizer, options=options)),
+                slow=api is stock,
+            )
             for api in (stillframe, stock)
         )
         self._report("full state dict on the CPU", ours, "`get_state_dict`", theirs)
         work = self._workload("zero")
-        ours = self._samples(lambda: timed(lambda: stillframe.get_optimizer_state_dict(work.model, work.optimizer, options=options)))
-        self._report("full ZeRO state dict", ours, "`consolidate_state_dict`", [timed(work.optimizer.consolidate_state_dict)])
+        ours = self._samples(
+            lambda: timed(lambda: stillframe.get_optimizer_state_dict(work.model, work.optimizer, options=options))
+        )
+        self._report(
+            "full ZeRO state dict", ours, "`consolidate_state_dict`", [timed(work.optimizer.consolidate_state_dict)]
+        )
 
     def wrappers(self) -> None:
         lost, restores = {}, {}

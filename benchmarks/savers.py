@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 from typing import Any, Protocol
 
+import stillframe
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from measuring import on_all_ranks, slowest, timed
@@ -13,8 +14,6 @@ from torch.distributed.checkpoint import state_dict as stock
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from workloads import Workload
-
-import stillframe
 
 # DCP's writer process imports this file too, and reports every save.
 logging.disable(logging.INFO)
@@ -31,7 +30,9 @@ class Saver(Protocol):
 
 class Stillframe:
     def __init__(self, work: Workload, folder: Path, **config: Any) -> None:
-        self.checkpoints = stillframe.Checkpointer(folder, model=work.model, optimizer=work.optimizer, config=CONFIG | config)
+        self.checkpoints = stillframe.Checkpointer(
+            folder, model=work.model, optimizer=work.optimizer, config=CONFIG | config
+        )
         self._folder, self._step = folder, 0
 
     @property

@@ -25,7 +25,10 @@ MODELS = {
     # 50 MB in 2,000 parameters.
     "many": (lambda: _linears(1000, 64), (2, 64)),
     # 8.2 GB, for a GPU.
-    "transformer": (lambda: [nn.TransformerEncoderLayer(1536, 12, 6144, batch_first=True) for _ in range(24)], (8, 1024, 1536)),
+    "transformer": (
+        lambda: [nn.TransformerEncoderLayer(1536, 12, 6144, batch_first=True) for _ in range(24)],
+        (8, 1024, 1536),
+    ),
 }
 
 

@@ -38,9 +38,10 @@ std::string nearest_key(const std::string& unknown) {
   std::pair<size_t, std::string> best{SIZE_MAX, ""};
   for (const Setting& setting : settings()) {
     // The last candidate finds a right key in the wrong section.
-    for (const auto& candidate : {std::pair(2 * edit_distance(key, setting.key), setting.key),
-                                  std::pair(2 * edit_distance(key, section_of(setting.key)), section_of(setting.key)),
-                                  std::pair((2 * edit_distance(leaf_of(key), leaf_of(setting.key))) + 1, setting.key)}) {
+    for (const auto& candidate :
+         {std::pair(2 * edit_distance(key, setting.key), setting.key),
+          std::pair(2 * edit_distance(key, section_of(setting.key)), section_of(setting.key)),
+          std::pair((2 * edit_distance(leaf_of(key), leaf_of(setting.key))) + 1, setting.key)}) {
       if (candidate.first < best.first) best = candidate;
     }
   }
@@ -52,7 +53,8 @@ class Parser {
   Parser(std::string source, bool show_lines) : source_(std::move(source)), show_lines_(show_lines) {}
 
   Config parse(const std::string& yaml) {
-    if (yaml.size() > kMaxConfigBytes) throw Error(source_, ": a configuration may have at most ", kMaxConfigBytes, " bytes");
+    if (yaml.size() > kMaxConfigBytes)
+      throw Error(source_, ": a configuration may have at most ", kMaxConfigBytes, " bytes");
     try {
       for (const YAML::Node& document : YAML::LoadAll(yaml)) read_section(document, "", document.Mark());
     } catch (const YAML::Exception& error) {
@@ -69,9 +71,11 @@ class Parser {
   void read_section(const YAML::Node& node, const std::string& prefix, const YAML::Mark& mark) {
     if (node.IsNull()) return;
     if (!node.IsMap()) {
-      const auto example = std::ranges::find_if(settings(), [&](const Setting& s) { return s.key.starts_with(prefix); });
-      fail(mark, concat(prefix.empty() ? "the configuration" : "'" + section_of(prefix) + "'", " must be a mapping with keys such as '",
-                        example->key, "' (write `key: value`, with a space after the colon)"));
+      const auto example =
+          std::ranges::find_if(settings(), [&](const Setting& s) { return s.key.starts_with(prefix); });
+      fail(mark, concat(prefix.empty() ? "the configuration" : "'" + section_of(prefix) + "'",
+                        " must be a mapping with keys such as '", example->key,
+                        "' (write `key: value`, with a space after the colon)"));
     }
     for (const auto& item : node) read_key(prefix + item.first.Scalar(), item.second, item.first.Mark());
   }
@@ -106,13 +110,16 @@ class Parser {
 
 }  // namespace
 
-Config parse_config(const std::string& yaml, const std::string& source, bool show_lines) { return Parser(source, show_lines).parse(yaml); }
+Config parse_config(const std::string& yaml, const std::string& source, bool show_lines) {
+  return Parser(source, show_lines).parse(yaml);
+}
 
 Config load_config(const std::string& path) {
   std::ifstream file(path, std::ios::binary);
   std::string yaml(kMaxConfigBytes + 1, '\0');
   file.read(yaml.data(), std::ssize(yaml));
-  if (!file.is_open() || file.bad()) throw Error("cannot read the configuration ", path, ": ", std::generic_category().message(errno));
+  if (!file.is_open() || file.bad())
+    throw Error("cannot read the configuration ", path, ": ", std::generic_category().message(errno));
   yaml.resize(file.gcount());
   return parse_config(yaml, path);
 }

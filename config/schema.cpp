@@ -45,7 +45,7 @@ Setting count(std::string key, Field field) {
           [field](Config config) { return field(config) == 0 ? "null" : std::to_string(field(config)); }};
 }
 
-Setting amount(std::string key, double Config::*field, bool may_be_zero) {
+Setting amount(std::string key, double Config::* field, bool may_be_zero) {
   const auto read = [=](const YAML::Node& node, Config& config) {
     const auto quantity = quantity_of(node);
     if (!quantity || !quantity->second.empty() || quantity->first > kMaxAmount) return false;
@@ -57,8 +57,9 @@ Setting amount(std::string key, double Config::*field, bool may_be_zero) {
 }
 
 const std::map<std::string, int>& signal_numbers() {
-  static const std::map<std::string, int> numbers{{"SIGTERM", SIGTERM}, {"SIGINT", SIGINT},   {"SIGHUP", SIGHUP},  {"SIGQUIT", SIGQUIT},
-                                                  {"SIGUSR1", SIGUSR1}, {"SIGUSR2", SIGUSR2}, {"SIGXCPU", SIGXCPU}};
+  static const std::map<std::string, int> numbers{{"SIGTERM", SIGTERM}, {"SIGINT", SIGINT},   {"SIGHUP", SIGHUP},
+                                                  {"SIGQUIT", SIGQUIT}, {"SIGUSR1", SIGUSR1}, {"SIGUSR2", SIGUSR2},
+                                                  {"SIGXCPU", SIGXCPU}};
   return numbers;
 }
 
@@ -85,8 +86,9 @@ std::string show_signals(const Config& config) {
 }
 
 bool read_device_memory(const YAML::Node& node, Config& config) {
-  static const std::map<std::string, double> units{{"b", 1},        {"kb", 1e3},     {"mb", 1e6},     {"gb", 1e9},    {"tb", 1e12},
-                                                   {"kib", 0x1p10}, {"mib", 0x1p20}, {"gib", 0x1p30}, {"tib", 0x1p40}};
+  static const std::map<std::string, double> units{{"b", 1},        {"kb", 1e3},     {"mb", 1e6},
+                                                   {"gb", 1e9},     {"tb", 1e12},    {"kib", 0x1p10},
+                                                   {"mib", 0x1p20}, {"gib", 0x1p30}, {"tib", 0x1p40}};
   if (word_of(node) == "auto") return true;
   const auto quantity = quantity_of(node);
   if (!quantity) return false;
@@ -114,7 +116,8 @@ const std::vector<Setting>& settings() {
   static const std::vector<Setting> all{
       count("save.every_steps", [](Config& c) -> int64_t& { return c.save_every_steps; }),
       amount("save.every_minutes", &Config::save_every_minutes, false),
-      {"save.on_signals", "a list from SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2 and SIGXCPU", read_signals, show_signals},
+      {"save.on_signals", "a list from SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2 and SIGXCPU", read_signals,
+       show_signals},
       count("snapshot.every_steps", [](Config& c) -> int64_t& { return c.snapshot_every_steps; }),
       count("keep.last", [](Config& c) -> int64_t& { return c.keep.last; }),
       count("keep.every_steps", [](Config& c) -> int64_t& { return c.keep.every_steps; }),

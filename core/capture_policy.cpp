@@ -11,7 +11,8 @@ uint64_t staging_budget(DeviceMemory memory, std::optional<uint64_t> configured)
   return configured ? std::min(*configured, headroom) : headroom - std::min(headroom, reserve);
 }
 
-CaptureModes choose_modes(const std::vector<Copy>& copies, uint64_t budget, const std::function<bool(const Copy&)>& can_fence) {
+CaptureModes choose_modes(const std::vector<Copy>& copies, uint64_t budget,
+                          const std::function<bool(const Copy&)>& can_fence) {
   // A copy is staged with the gap that follows it, so that neighbours drain as one run.
   const auto extent = [&](size_t i) {
     return i + 1 < copies.size() ? copies[i + 1].offset - copies[i].offset : copies[i].bytes;

@@ -46,6 +46,7 @@ struct CaptureModes {
 uint64_t staging_budget(DeviceMemory memory, std::optional<uint64_t> configured);
 
 /// Buffers what fits the budget, starting with what cannot be fenced.
-CaptureModes choose_modes(const std::vector<Copy>& copies, uint64_t budget, const std::function<bool(const Copy&)>& can_fence);
+CaptureModes choose_modes(const std::vector<Copy>& copies, uint64_t budget,
+                          const std::function<bool(const Copy&)>& can_fence);
 
 }  // namespace stillframe

@@ -25,8 +25,8 @@ struct Differences {
 
   void throw_if_any() const {
     if (names.empty()) return;
-    throw Error("state that must be the same on every rank differs on ", format_ranks({ranks.begin(), ranks.end()}), ": ",
-                format_list({names.begin(), names.end()}), ". If it is meant to differ, pass it under per_rank");
+    throw Error("state that must be the same on every rank differs on ", format_ranks({ranks.begin(), ranks.end()}),
+                ": ", format_list({names.begin(), names.end()}), ". If it is meant to differ, pass it under per_rank");
   }
 };
 
@@ -40,7 +40,8 @@ void choose_chunks(Entry& entry, std::vector<Held> held, Differences& difference
   for (auto first = held.begin(); first != held.end();) {
     const auto last = std::find_if(first, held.end(), [&](const Held& h) { return h.chunk->box != first->chunk->box; });
     for (auto other = first + 1; other != last; ++other) {
-      if (other->fingerprint && first->fingerprint && other->fingerprint != first->fingerprint) differences.add(entry.name, first->by->rank, other->by->rank);
+      if (other->fingerprint && first->fingerprint && other->fingerprint != first->fingerprint)
+        differences.add(entry.name, first->by->rank, other->by->rank);
     }
     const auto writer = std::find_if(first, last, [](const Held& h) { return h.chunk->written(); });
     if (writer == last) {
@@ -92,10 +93,12 @@ Catalog::Catalog(const std::vector<Contribution>& contributions) {
       } else if (entry.sharing == Sharing::may_differ) {
         Entry& variant = variants_[{i, by.rank}] = without_chunks(entry);
         choose_chunks(variant, std::move(chunks), differences);
-      } else if (entry.dtype != entries_[i].dtype || entry.item_bytes != entries_[i].item_bytes || entry.shape != entries_[i].shape) {
+      } else if (entry.dtype != entries_[i].dtype || entry.item_bytes != entries_[i].item_bytes ||
+                 entry.shape != entries_[i].shape) {
         differences.add(entry.name, first_ranks[i], by.rank);
       } else {
-        if (entry.alias_of.empty()) entries_[i].alias_of.clear();  // A pipeline stage may hold only one of two tied names.
+        if (entry.alias_of.empty())
+          entries_[i].alias_of.clear();  // A pipeline stage may hold only one of two tied names.
         held[i].insert(held[i].end(), chunks.begin(), chunks.end());
       }
     }

@@ -57,7 +57,8 @@ class Tensors : public Destination {
   virtual bool is_contiguous(size_t tensor) const = 0;
   /// Once this returns, the trainer may change any tensor that is not fenced. If it throws DeviceFull,
   /// it can be called again with nothing buffered.
-  virtual std::unique_ptr<Drain> begin_capture(const CaptureModes& modes, const std::vector<Copy>& replicas, Sampling sampling, char* host) = 0;
+  virtual std::unique_ptr<Drain> begin_capture(const CaptureModes& modes, const std::vector<Copy>& replicas,
+                                               Sampling sampling, char* host) = 0;
 };
 
 /// The rank's accelerator, as far as it outlives a call.

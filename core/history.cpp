@@ -19,7 +19,8 @@ Commit next_commit(const History& history, const SaveInfo& save) {
   for (const Commit& commit : history) {
     next.sequence = std::max(next.sequence, commit.sequence + 1);
     if (commit.set_aside) continue;
-    if (commit.launch == save.launch && commit.number > save.restored_after) next.parent = std::max(next.parent, commit.sequence);
+    if (commit.launch == save.launch && commit.number > save.restored_after)
+      next.parent = std::max(next.parent, commit.sequence);
     if (commit.step == save.step && !has_claim(save, commit)) {
       throw Error("another run saved step ", save.step,
                   " in this folder, and this run did not restore from it. Call restore() first, or use another folder");

@@ -53,10 +53,12 @@ std::vector<std::vector<Duty>> share_out(const std::vector<std::vector<Holding>>
     }
   }
   // What has no choice goes first, then the largest: the greedy order that balances best.
-  std::ranges::stable_sort(all, std::greater(), [](const Candidates& c) { return std::pair(c.places.size() == 1, c.bytes); });
+  std::ranges::stable_sort(all, std::greater(),
+                           [](const Candidates& c) { return std::pair(c.places.size() == 1, c.bytes); });
   std::vector<uint64_t> load(by_rank.size());
   for (const Candidates& candidates : all) {
-    const auto [rank, i] = *std::ranges::min_element(candidates.places, {}, [&](auto place) { return load[place.first]; });
+    const auto [rank, i] =
+        *std::ranges::min_element(candidates.places, {}, [&](auto place) { return load[place.first]; });
     load[rank] += candidates.bytes;
     duties[rank][i] = candidates.places.size() == 1 ? Duty::sole_holder : Duty::writer;
   }

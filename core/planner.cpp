@@ -56,7 +56,8 @@ CapturePlan make_plan(const Description& description, const Ownership& ownership
       throw Error("two parts of the state are both named '", described.entry.name, "'. Rename one");
     }
     Entry& entry = result.plan.entries.emplace_back(described.entry);
-    const int64_t max_elements = entry.is_value() ? entry.shape[0] : static_cast<int64_t>(kMaxChunkBytes) / entry.item_bytes;
+    const int64_t max_elements =
+        entry.is_value() ? entry.shape[0] : static_cast<int64_t>(kMaxChunkBytes) / entry.item_bytes;
     for (const Chunk& held : std::exchange(entry.chunks, {})) {
       const Duty duty = ownership.duty(described, held.box);
       const bool shared = duty != Duty::sole_holder;

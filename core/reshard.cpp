@@ -28,7 +28,8 @@ std::vector<Read> plan_reads(const std::vector<Wanted>& wanted) {
   std::vector<Read> reads;
   for (const Wanted& one : wanted) {
     for (const Chunk& chunk : one.entry->chunks) {
-      if (auto overlap = intersect(one.box, chunk.box)) reads.push_back({&one, &chunk, std::move(*overlap), chunk.offset, {}});
+      if (auto overlap = intersect(one.box, chunk.box))
+        reads.push_back({&one, &chunk, std::move(*overlap), chunk.offset, {}});
     }
   }
   return reads;

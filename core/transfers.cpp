@@ -16,7 +16,8 @@ struct Holder {
   const Part* part = nullptr;
 };
 
-void enqueue(std::vector<Bucket>& buckets, const Part& mine, const Part& source, const Box& overlap, uint64_t bucket_bytes) {
+void enqueue(std::vector<Bucket>& buckets, const Part& mine, const Part& source, const Box& overlap,
+             uint64_t bucket_bytes) {
   for (Box& box : split(overlap, static_cast<int64_t>(bucket_bytes) / source.item_bytes)) {
     const uint64_t bytes = round_up(volume(box.size) * source.item_bytes, kAlignment);
     if (buckets.empty() || buckets.back().bytes + bytes > bucket_bytes) buckets.emplace_back();
@@ -69,7 +70,8 @@ TransferPlan plan_transfers(const std::vector<Parts>& by_rank, size_t rank, uint
         covered += volume(overlap->size);
         route(receiver, wanted, pick(holders, receiver), *overlap);
       }
-      if (covered != volume(wanted.box.size)) throw Error("the ranks' parts of '", wanted.name, "' do not cover it exactly once");
+      if (covered != volume(wanted.box.size))
+        throw Error("the ranks' parts of '", wanted.name, "' do not cover it exactly once");
     }
   }
   return plan;

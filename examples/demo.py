@@ -20,13 +20,19 @@ def train(folder: Path, steps: int, kill_at: int | None = None) -> dict[int, tup
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     script = [HERE / "train_gpt.py", folder, "--config", HERE / "stillframe.yaml", f"--steps={steps}"]
     results = {}
-    with subprocess.Popen([*torchrun, *script], stdout=subprocess.PIPE, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"}) as job:
+    with subprocess.Popen(
+        [*torchrun, *script], stdout=subprocess.PIPE, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"}
+    ) as job:
         last = time.perf_counter()
         for line in job.stdout or ():
             _, step, _, loss = line.split()
             results[int(step)] = loss, -last + (last := time.perf_counter())
             if int(step) == kill_at:
-                ranks = [int(pid) for task in Path(f"/proc/{job.pid}/task").iterdir() for pid in (task / "children").read_text().split()]
+                ranks = [
+                    int(pid)
+                    for task in Path(f"/proc/{job.pid}/task").iterdir()
+                    for pid in (task / "children").read_text().split()
+                ]
                 for pid in (job.pid, *ranks):
                     os.kill(pid, signal.SIGKILL)
                 return results

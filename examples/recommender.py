@@ -1,11 +1,12 @@
 """A recommender with sharded embedding tables. It resumes under any sharding plan and world size.
 
-    torchrun --standalone --nproc-per-node 2 examples/recommender.py runs/recommender --steps 20
-    torchrun --standalone --nproc-per-node 3 examples/recommender.py runs/recommender --steps 40 --plan column_wise
+torchrun --standalone --nproc-per-node 2 examples/recommender.py runs/recommender --steps 20
+torchrun --standalone --nproc-per-node 3 examples/recommender.py runs/recommender --steps 40 --plan column_wise
 """
 
 import argparse
 
+import stillframe
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -17,8 +18,6 @@ from torchrec.optim import CombinedOptimizer, KeyedOptimizerWrapper, RowWiseAdag
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
-import stillframe
-
 ROWS = {"user": 1000, "item": 400}
 WIDTH = 32
 BATCH = 64
@@ -27,7 +26,10 @@ BATCH = 64
 class Recommender(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        tables = [EmbeddingBagConfig(name=name, feature_names=[name], num_embeddings=rows, embedding_dim=WIDTH) for name, rows in ROWS.items()]
+        tables = [
+            EmbeddingBagConfig(name=name, feature_names=[name], num_embeddings=rows, embedding_dim=WIDTH)
+            for name, rows in ROWS.items()
+        ]
         self.tables = EmbeddingBagCollection(tables, device=torch.device("meta"))
         self.score = nn.Sequential(nn.Linear(2 * WIDTH, 64), nn.ReLU(), nn.Linear(64, 1))
 
@@ -39,7 +41,9 @@ class Recommender(nn.Module):
 def clicks() -> tuple[KeyedJaggedTensor, torch.Tensor]:
     """Made-up data, in which users click on items of their own parity."""
     users, items = (torch.randint(rows, (BATCH,)) for rows in ROWS.values())
-    features = KeyedJaggedTensor.from_lengths_sync(list(ROWS), torch.cat([users, items]), torch.ones(2 * BATCH, dtype=torch.int64))
+    features = KeyedJaggedTensor.from_lengths_sync(
+        list(ROWS), torch.cat([users, items]), torch.ones(2 * BATCH, dtype=torch.int64)
+    )
     return features, (users % 2 == items % 2).float()
 
 
@@ -57,11 +61,15 @@ def main() -> None:
     constraints = {name: ParameterConstraints([arguments.plan], ["fused"], min_partition=WIDTH // 2) for name in ROWS}
     sharders = [EmbeddingBagCollectionSharder()]
     planner = EmbeddingShardingPlanner(Topology(dist.get_world_size(), "cpu"), constraints=constraints)
-    model = DistributedModelParallel(plain, plan=planner.collective_plan(plain, sharders, dist.group.WORLD), sharders=sharders)
+    model = DistributedModelParallel(
+        plain, plan=planner.collective_plan(plain, sharders, dist.group.WORLD), sharders=sharders
+    )
     dense = KeyedOptimizerWrapper(dict(in_backward_optimizer_filter(model.named_parameters())), torch.optim.Adam)
     optimizer = CombinedOptimizer([model.fused_optimizer, dense])
 
-    with stillframe.Checkpointer(arguments.folder, model=model, optimizer=optimizer, config={"save": {"every_steps": 10}}) as checkpoints:
+    with stillframe.Checkpointer(
+        arguments.folder, model=model, optimizer=optimizer, config={"save": {"every_steps": 10}}
+    ) as checkpoints:
         for step in range(checkpoints.restore() + 1, arguments.steps + 1):
             features, clicked = clicks()
             loss = nn.functional.binary_cross_entropy_with_logits(model(features), clicked)

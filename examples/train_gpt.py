@@ -9,13 +9,12 @@ import argparse
 import os
 from pydoc_data.topics import topics
 
+import stillframe
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-
-import stillframe
 
 WIDTH, LAYERS, CONTEXT, BATCH = 128, 4, 64, 8
 
@@ -25,7 +24,9 @@ class Gpt(nn.Module):
         super().__init__()
         self.embed = nn.Embedding(256, WIDTH)
         self.positions = nn.Parameter(torch.zeros(CONTEXT, WIDTH))
-        self.blocks = nn.ModuleList(nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, batch_first=True, norm_first=True) for _ in range(LAYERS))
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, batch_first=True, norm_first=True) for _ in range(LAYERS)
+        )
         self.norm = nn.LayerNorm(WIDTH)
         self.head = nn.Linear(WIDTH, 256, bias=False)
         self.head.weight = nn.init.normal_(self.embed.weight, std=0.02)
@@ -88,7 +89,12 @@ def main() -> None:
     torch.manual_seed(1 + dist.get_rank())
 
     with stillframe.Checkpointer(
-        arguments.folder, model=model, optimizer=optimizer, extra={"scheduler": scheduler}, per_rank={"batches": batches}, config=arguments.config
+        arguments.folder,
+        model=model,
+        optimizer=optimizer,
+        extra={"scheduler": scheduler},
+        per_rank={"batches": batches},
+        config=arguments.config,
     ) as checkpoints:
         for step in range(checkpoints.restore() + 1, arguments.steps + 1):
             loss = model(batches.next().to(device))

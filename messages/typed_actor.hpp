@@ -39,7 +39,9 @@ auto mailbox_for(caf::actor_system& system, const Handle& handle) {
     system.spawn([handle, request = std::move(request), on_reply = std::move(on_reply)](caf::event_based_actor* self) {
       self->request(handle, caf::infinite, request)
           .then([on_reply](const Reply<R>& reply) { on_reply(reply); },
-                [on_reply](const caf::error&) { on_reply({{}, std::make_exception_ptr(std::runtime_error("an actor has stopped"))}); });
+                [on_reply](const caf::error&) {
+                  on_reply({{}, std::make_exception_ptr(std::runtime_error("an actor has stopped"))});
+                });
     });
     let_go_of_system();
   };
@@ -52,7 +54,8 @@ auto mailbox_for(caf::actor_system& system, const Handle& handle) {
 template <class State, class... Requests>
 void start_actor(caf::actor_system& system, std::shared_ptr<State> state, Actor<Requests...>& address) {
   using Handle = caf::typed_actor<typename caf::replies_to<Requests>::template with<Reply<Requests>>...>;
-  const Handle handle = system.spawn<caf::detached>([state]() -> typename Handle::behavior_type { return {actor_detail::handler_for<Requests>(state)...}; });
+  const Handle handle = system.spawn<caf::detached>(
+      [state]() -> typename Handle::behavior_type { return {actor_detail::handler_for<Requests>(state)...}; });
   actor_detail::let_go_of_system();
   address = Actor<Requests...>(actor_detail::mailbox_for<Requests>(system, handle)...);
 }

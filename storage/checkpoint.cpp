@@ -43,8 +43,10 @@ Checkpoint::Checkpoint(std::shared_ptr<const Store> store, std::string folder, c
     : store_(std::move(store)), folder_(std::move(folder)) {
   const std::vector<std::string> names = store_->list(folder_);
   // A lost manifest must not turn our checkpoint into DCP's, which would be read without hashes.
-  const bool ours = std::ranges::any_of(names, [](const std::string& name) { return name == kManifestName || is_rank_file(name); });
-  if (!ours && std::ranges::find(names, kDcpMetadataName) == names.end()) throw Error("there is no checkpoint at ", store_->locate(folder_));
+  const bool ours =
+      std::ranges::any_of(names, [](const std::string& name) { return name == kManifestName || is_rank_file(name); });
+  if (!ours && std::ranges::find(names, kDcpMetadataName) == names.end())
+    throw Error("there is no checkpoint at ", store_->locate(folder_));
   ours ? open_own(item_bytes_of) : open_dcp(item_bytes_of);
   for (const DataFile& file : contents_->files) check_size(file);
 }
@@ -58,7 +60,8 @@ void Checkpoint::open_own(const ItemBytesOf& item_bytes_of) {
   contents_ = std::make_unique<Contents>(merge_indexes(manifest.save_id(), indexes));
   for (const Entry& entry : catalog().entries()) {
     if (entry.is_value() || item_bytes_of(entry.dtype) == entry.item_bytes) continue;
-    throw Error("'", entry.name, "' has the dtype ", entry.dtype, " of ", entry.item_bytes, " bytes, which this torch does not have");
+    throw Error("'", entry.name, "' has the dtype ", entry.dtype, " of ", entry.item_bytes,
+                " bytes, which this torch does not have");
   }
 }
 
@@ -67,7 +70,8 @@ void Checkpoint::open_dcp(const ItemBytesOf& item_bytes_of) {
   try {
     DcpContents dcp = parse_dcp_metadata(bytes, item_bytes_of);
     contents_ = std::make_unique<Contents>(Contents{Catalog({Contribution{0, &dcp.plan, 0, {}}}), {}});
-    for (size_t i = 0; i < dcp.file_names.size(); ++i) contents_->files.push_back({dcp.file_names[i], dcp.plan.file_bytes[i], {}});
+    for (size_t i = 0; i < dcp.file_names.size(); ++i)
+      contents_->files.push_back({dcp.file_names[i], dcp.plan.file_bytes[i], {}});
     archive_bytes_ = std::move(dcp.archive_bytes);
   } catch (const Damage& damage) {
     throw Damage(locate(kDcpMetadataName), ": ", damage.what());
@@ -82,7 +86,9 @@ void Checkpoint::check_size(const DataFile& file) const {
   }
 }
 
-void Checkpoint::use_copy(const std::string& file_name, std::shared_ptr<const Reader> copy) { copies_[file_name] = std::move(copy); }
+void Checkpoint::use_copy(const std::string& file_name, std::shared_ptr<const Reader> copy) {
+  copies_[file_name] = std::move(copy);
+}
 
 std::shared_ptr<const Reader> Checkpoint::reader_of(int32_t file) {
   const std::string& name = contents_->files[file].name;
@@ -130,14 +136,15 @@ void Checkpoint::read_window(const Window& window, Destination& destination, Scr
   (copies_.contains(file.name) ? from_memory_ : from_storage_) += bytes;
   for (uint64_t at = 0; manifest_ && at < bytes; at += kBlockBytes) {
     const uint64_t block = window.begin + at;
-    if (hash_of(data.subspan(at, std::min(kBlockBytes, bytes - at))) == file.block_hashes[block / kBlockBytes]) continue;
+    if (hash_of(data.subspan(at, std::min(kBlockBytes, bytes - at))) == file.block_hashes[block / kBlockBytes])
+      continue;
     std::set<std::string> names;
     for (const Read* read : window.reads) {
       const auto [begin, end] = byte_range(*read);
       if (begin < block + kBlockBytes && end > block) names.insert("'" + read->wanted->entry->name + "'");
     }
-    throw Damage(locate(file.name), " has a wrong hash in the block at byte ", block, names.empty() ? "" : ", which holds ",
-                 format_list({names.begin(), names.end()}));
+    throw Damage(locate(file.name), " has a wrong hash in the block at byte ", block,
+                 names.empty() ? "" : ", which holds ", format_list({names.begin(), names.end()}));
   }
   for (const Read* read : window.reads) deliver(*read, window.begin, window.end, data.data(), destination);
 }

@@ -40,7 +40,9 @@ class Checkpoint : Immovable {
   void check_size(const DataFile& file) const;
   std::string locate(const std::string& name) const { return store_->locate(join(folder_, name)); }
   std::shared_ptr<const Reader> reader_of(int32_t file);
-  ByteRange archive_of(const Chunk& chunk) const { return {chunk.offset, archive_bytes_.at({chunk.file, chunk.offset})}; }
+  ByteRange archive_of(const Chunk& chunk) const {
+    return {chunk.offset, archive_bytes_.at({chunk.file, chunk.offset})};
+  }
   void read_window(const Window& window, Destination& destination, Scratch& scratch);
 
   std::shared_ptr<const Store> store_;

@@ -40,11 +40,13 @@ void write_description(PickleWriter& out, const Entry& entry) {
 
 void write_path(PickleWriter& out, const Entry& entry) {
   out.mark();
-  for (const Key key : keys_of(entry)) key.is_index ? out.integer(parse_count(key.text).value_or(0)) : out.text(key.text);
+  for (const Key key : keys_of(entry))
+    key.is_index ? out.integer(parse_count(key.text).value_or(0)) : out.text(key.text);
   out.end_tuple();
 }
 
-void write_locations(PickleWriter& out, const std::string& name, const Entry& entry, const std::vector<std::string>& file_names) {
+void write_locations(PickleWriter& out, const std::string& name, const Entry& entry,
+                     const std::vector<std::string>& file_names) {
   const Margins margins = item_margins(entry);
   for (const Chunk& chunk : entry.chunks) {
     begin_object(out, "MetadataIndex").shared_text("fqn").text(name);

@@ -24,7 +24,8 @@ Entry describe(std::string_view name, const Pickled& record, const Pickled* path
   if (path == nullptr) append_key(entry, {name});
   for (size_t i = 0; path != nullptr && i < path->items.size(); ++i) {
     const Pickled& key = path->at(i);
-    key.kind == Kind::integer ? append_key(entry, {std::to_string(key.integer), true}) : append_key(entry, {key.as_text()});
+    key.kind == Kind::integer ? append_key(entry, {std::to_string(key.integer), true})
+                              : append_key(entry, {key.as_text()});
   }
   if (entry.name != name) throw Damage("'", name, "' has the path of '", entry.name, "'");
   if (record.global_name() == "BytesStorageMetadata") {
@@ -48,19 +49,22 @@ struct Location {
   ByteRange archive;
 };
 
-std::map<std::pair<std::string_view, Dims>, Location> locations_in(const Pickled& storage, std::vector<std::string>& file_names) {
+std::map<std::pair<std::string_view, Dims>, Location> locations_in(const Pickled& storage,
+                                                                   std::vector<std::string>& file_names) {
   std::map<std::pair<std::string_view, Dims>, Location> locations;
   std::unordered_map<std::string_view, int32_t> files;
   for_each_item(storage, [&](const Pickled& index, const Pickled& place) {
     const std::string_view name = place["relative_path"].as_text();
     if (!is_plain_name(name)) throw Damage("it points outside its folder, at '", name, "'");
     const Pickled* transforms = place.find("transform_descriptors");
-    if (transforms != nullptr && !transforms->items.empty()) throw Error("DCP checkpoints with compression or other stream transforms are not supported");
+    if (transforms != nullptr && !transforms->items.empty())
+      throw Error("DCP checkpoints with compression or other stream transforms are not supported");
     const auto [file, added] = files.try_emplace(name, static_cast<int32_t>(files.size()));
     if (added) file_names.emplace_back(name);
     const Pickled* offset = index.find("offset");
-    locations[{index["fqn"].as_text(), offset != nullptr && offset->kind != Kind::none ? offset->as_dims() : Dims()}] = {
-        file->second, {static_cast<uint64_t>(place["offset"].as_integer()), static_cast<uint64_t>(place["length"].as_integer())}};
+    locations[{index["fqn"].as_text(), offset != nullptr && offset->kind != Kind::none ? offset->as_dims() : Dims()}] =
+        {file->second,
+         {static_cast<uint64_t>(place["offset"].as_integer()), static_cast<uint64_t>(place["length"].as_integer())}};
   });
   return locations;
 }
@@ -79,12 +83,14 @@ DcpContents parse_dcp_metadata(std::string_view bytes, const ItemBytesOf& item_b
   file_bytes.resize(contents.file_names.size());
   std::vector<uint64_t> claimed(file_bytes.size());
   for_each_item(pickle.root()["state_dict_metadata"], [&](const Pickled& name, const Pickled& record) {
-    Entry& entry = contents.plan.entries.emplace_back(describe(name.as_text(), record, paths[name.as_text()], item_bytes_of));
+    Entry& entry =
+        contents.plan.entries.emplace_back(describe(name.as_text(), record, paths[name.as_text()], item_bytes_of));
     for (Chunk& chunk : entry.chunks) {
       const auto found = locations.find({entry.name, entry.is_value() ? Dims() : chunk.box.offset});
       if (found == locations.end()) throw Damage("it does not say where '", entry.name, "' is");
       const auto& [file, archive] = found->second;
-      if (std::max({archive.offset, archive.bytes, claimed[file]}) > kMaxTensorBytes || entry.bytes_of(chunk.box) > archive.bytes) {
+      if (std::max({archive.offset, archive.bytes, claimed[file]}) > kMaxTensorBytes ||
+          entry.bytes_of(chunk.box) > archive.bytes) {
         throw Damage("it places '", entry.name, "' outside its file");
       }
       chunk.file = file;
@@ -107,8 +113,8 @@ void locate_elements(const Reader& file, ByteRange archive, Read& read) {
   const Pickled& arguments = pickle.root().at(Pickled::kArguments);
   const Dims strides = arguments.at(3).as_dims();
   const auto [start, size] = zip.locate(concat("data/", arguments.at(0).at(0).at(2).as_text()));
-  bool dense = arguments.at(1).as_integer() == 0 && arguments.at(2).as_dims() == shape && strides.size() == shape.size() &&
-               size == entry.bytes_of(read.chunk->box);
+  bool dense = arguments.at(1).as_integer() == 0 && arguments.at(2).as_dims() == shape &&
+               strides.size() == shape.size() && size == entry.bytes_of(read.chunk->box);
   read.order.resize(dense ? shape.size() : 0);
   std::iota(read.order.begin(), read.order.end(), 0);
   std::ranges::stable_sort(read.order, std::greater(), [&](size_t d) { return strides[d]; });

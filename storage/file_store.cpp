@@ -47,7 +47,8 @@ void make_synced(const fs::path& folder) {
 
 class FileReader final : public Reader {
  public:
-  FileReader(std::string path, Descriptor file, uint64_t size) : path_(std::move(path)), file_(std::move(file)), size_(size) {}
+  FileReader(std::string path, Descriptor file, uint64_t size)
+      : path_(std::move(path)), file_(std::move(file)), size_(size) {}
 
   uint64_t size() const override { return size_; }
 
@@ -59,7 +60,8 @@ class FileReader final : public Reader {
     char* memory = scratch.reserve(padded);
     uint64_t got = 0;
     while (got < needed) {
-      const ssize_t count = ::pread(file_.get(), memory + got, padded - got, static_cast<off_t>(offset - skipped + got));
+      const ssize_t count =
+          ::pread(file_.get(), memory + got, padded - got, static_cast<off_t>(offset - skipped + got));
       if (count < 0 && errno == EINTR) continue;
       if (count < 0) fail("read", path_);
       if (count == 0) throw Damage(path_, " was cut short while it was read");
@@ -81,7 +83,8 @@ std::string FileStore::locate(const std::string& path) const { return path.empty
 std::vector<std::string> FileStore::list(const std::string& folder) const {
   std::vector<std::string> names;
   std::error_code error;
-  for (fs::directory_iterator it(locate(folder), error); !error && it != fs::directory_iterator(); it.increment(error)) {
+  for (fs::directory_iterator it(locate(folder), error); !error && it != fs::directory_iterator();
+       it.increment(error)) {
     names.push_back(it->path().filename());
   }
   if (error && !is_absent(error.value())) fail("list", locate(folder), error.value());
@@ -93,9 +96,10 @@ std::optional<FileStatus> FileStore::status(const std::string& path) const {
   // Opening makes NFS ask the server, where stat() would answer from its cache.
   const Descriptor file(::open(full.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   if (!file && is_absent(errno)) return std::nullopt;
-  struct stat status {};
+  struct stat status{};
   if (!file || ::fstat(file.get(), &status) != 0) fail("examine", full);
-  return FileStatus{static_cast<uint64_t>(status.st_size), (status.st_mtim.tv_sec * 1'000'000'000) + status.st_mtim.tv_nsec};
+  return FileStatus{static_cast<uint64_t>(status.st_size),
+                    (status.st_mtim.tv_sec * 1'000'000'000) + status.st_mtim.tv_nsec};
 }
 
 std::unique_ptr<Reader> FileStore::open(const std::string& path) const {
@@ -104,7 +108,7 @@ std::unique_ptr<Reader> FileStore::open(const std::string& path) const {
   Descriptor file(::open(full.c_str(), O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK));
   if (!file && is_absent(errno)) throw Damage(full, " is missing");
   if (!file && errno == ELOOP) throw Error(full, " is a symbolic link. Copy the checkpoint with `cp -rL`");
-  struct stat status {};
+  struct stat status{};
   if (!file || ::fstat(file.get(), &status) != 0) fail("open", full);
   if (!S_ISREG(status.st_mode)) throw Damage(full, " is not a regular file");
   if (static_cast<uint64_t>(status.st_size) >= 8 * kMiB) bypass_page_cache(file.get());
@@ -144,7 +148,7 @@ void FileStore::finish_write(const std::string& path, int fd, int error, uint64_
     std::ignore = ::ftruncate(fd, 0);
     std::error_code unknown;
     throw IoError("no space left in ", root_.string(), " (a file needs ", format_bytes(bytes), ", ",
-                format_bytes(fs::space(root_, unknown).available), " free). Free some space, or set keep.last");
+                  format_bytes(fs::space(root_, unknown).available), " free). Free some space, or set keep.last");
   }
   if (error != 0) fail("write", locate(path), error);
 }

@@ -69,11 +69,13 @@ std::string encode_index(const RankIndex& index) {
 
 RankIndex decode_index(std::string_view bytes, const std::string& where) {
   auto stored = decode<StoredIndex>(bytes, where);
-  RankIndex index{decode_plan(std::string(stored.tensors), where), decode_plan(std::string(stored.values), where), std::move(stored.block_hashes)};
+  RankIndex index{decode_plan(std::string(stored.tensors), where), decode_plan(std::string(stored.values), where),
+                  std::move(stored.block_hashes)};
   const auto covers = [](uint64_t file_bytes, const std::vector<Hash>& hashes) {
     return file_bytes > 0 && hashes.size() == ((file_bytes - 1) / kBlockBytes) + 1;
   };
-  if (!std::ranges::equal(index.file_bytes(), index.block_hashes, covers)) throw Damage(where, " lacks a hash for every block");
+  if (!std::ranges::equal(index.file_bytes(), index.block_hashes, covers))
+    throw Damage(where, " lacks a hash for every block");
   return index;
 }
 
@@ -89,7 +91,8 @@ Receipt read_receipt(const Store& store, const std::string& path) {
   return decode<Receipt>(store.read_all(path, kMaxIndexBytes), store.locate(path));
 }
 
-Contents merge_indexes(const std::string& save_id, const std::vector<RankIndex>& indexes, const std::vector<Receipt>& receipts) {
+Contents merge_indexes(const std::string& save_id, const std::vector<RankIndex>& indexes,
+                       const std::vector<Receipt>& receipts) {
   std::vector<Contribution> contributions;
   std::vector<DataFile> files;
   const Receipt no_receipt;

@@ -69,7 +69,8 @@ struct Contents {
 };
 
 /// Merges the ranks' indexes. With their receipts, it also compares replicas.
-Contents merge_indexes(const std::string& save_id, const std::vector<RankIndex>& indexes, const std::vector<Receipt>& receipts = {});
+Contents merge_indexes(const std::string& save_id, const std::vector<RankIndex>& indexes,
+                       const std::vector<Receipt>& receipts = {});
 
 std::string index_name(const std::string& save_id, size_t rank);
 std::string data_name(const std::string& save_id, size_t rank, size_t file);

@@ -14,12 +14,15 @@ constexpr int kBeatsPerExpiry = 10;
 constexpr int kBeatsOfGrace = 3;
 
 std::string lease_folder() { return join(kControlFolder, "lease"); }
-std::string lease_file(int64_t epoch, std::string_view suffix = "") { return join(lease_folder(), concat(epoch, suffix)); }
+std::string lease_file(int64_t epoch, std::string_view suffix = "") {
+  return join(lease_folder(), concat(epoch, suffix));
+}
 int64_t epoch_of(std::string_view name) { return parse_count(name.substr(0, name.find('.'))).value_or(0); }
 
 }  // namespace
 
-Lease::Lease(Store& store, std::string holder, Clock::duration expiry) : store_(&store), holder_(std::move(holder)), expiry_(expiry) {}
+Lease::Lease(Store& store, std::string holder, Clock::duration expiry)
+    : store_(&store), holder_(std::move(holder)), expiry_(expiry) {}
 
 Lease::Record Lease::newest_record() const {
   const std::vector<std::string> names = store_->list(lease_folder());

@@ -21,10 +21,12 @@ std::string hash_of_fields(const json& fields) { return hash_of(fields.dump()).h
 
 std::string render_manifest(const Manifest& manifest) {
   const Commit& commit = manifest.commit;
-  json fields{{"format", kFormatVersion}, {"step", commit.step},     {"sequence", commit.sequence},
-              {"parent", commit.parent},  {"launch", commit.launch}, {"number", commit.number},
-              {"rescued", commit.rescued}, {"time", manifest.time},  {"bytes", manifest.bytes},
-              {"world_size", manifest.indexes.size()}, {"indexes", manifest.indexes}};
+  json fields{{"format", kFormatVersion},    {"step", commit.step},
+              {"sequence", commit.sequence}, {"parent", commit.parent},
+              {"launch", commit.launch},     {"number", commit.number},
+              {"rescued", commit.rescued},   {"time", manifest.time},
+              {"bytes", manifest.bytes},     {"world_size", manifest.indexes.size()},
+              {"indexes", manifest.indexes}};
   fields["hash"] = hash_of_fields(fields);
   return fields.dump(1) + "\n";
 }
@@ -39,10 +41,14 @@ Manifest parse_manifest(std::string_view text, const std::string& where) {
     fields.erase("hash");
     if (hash != hash_of_fields(fields)) throw Damage(where, " does not match its hash");
     if (fields.at("format") != kFormatVersion) {
-      throw Error(where, " has format version ", fields.at("format").dump(), ", and this release reads version ", kFormatVersion, ". Upgrade stillframe");
+      throw Error(where, " has format version ", fields.at("format").dump(), ", and this release reads version ",
+                  kFormatVersion, ". Upgrade stillframe");
     }
-    Manifest manifest{{fields.at("step"), fields.at("sequence"), fields.at("parent"), fields.at("launch"), fields.at("number"), fields.at("rescued")},
-                      fields.at("time"), fields.at("bytes"), fields.at("indexes")};
+    Manifest manifest{{fields.at("step"), fields.at("sequence"), fields.at("parent"), fields.at("launch"),
+                       fields.at("number"), fields.at("rescued")},
+                      fields.at("time"),
+                      fields.at("bytes"),
+                      fields.at("indexes")};
     const int64_t sequence = manifest.commit.sequence;
     if (!is_plain_name(manifest.save_id()) || manifest.indexes.empty() || sequence < 1 || sequence > kMaxSequence) {
       throw Damage(where, " is malformed");

@@ -13,7 +13,9 @@ namespace {
 constexpr uint64_t kPartBytes = 8 * kMiB;
 constexpr unsigned kPartsInFlight = 4;
 
-Bytes part_at(Bytes content, uint64_t offset) { return content.subspan(offset, std::min(kPartBytes, content.size() - offset)); }
+Bytes part_at(Bytes content, uint64_t offset) {
+  return content.subspan(offset, std::min(kPartBytes, content.size() - offset));
+}
 
 // Plain calls finish a short or refused write, or report why it cannot be done.
 int finish_part(int fd, Bytes content, uint64_t offset, int result) {

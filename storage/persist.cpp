@@ -32,9 +32,10 @@ uint64_t persist(Store& store, const Snapshot& snapshot) {
   const std::string encoded = encode_index(index);
   store.write(join(folder, index_name(id, snapshot.rank)), encoded);
   store.sync_folder(folder);  // A receipt must never outlast the names that it vouches for.
-  store.write_atomically(join(folder, receipt_name(snapshot.rank)),
-                         encode_receipt({snapshot.save, hash_of(encoded).hex(), snapshot.tensors->hash, snapshot.values->bytes,
-                                         snapshot.tensor_fingerprints, snapshot.value_fingerprints}));
+  store.write_atomically(
+      join(folder, receipt_name(snapshot.rank)),
+      encode_receipt({snapshot.save, hash_of(encoded).hex(), snapshot.tensors->hash, snapshot.values->bytes,
+                      snapshot.tensor_fingerprints, snapshot.value_fingerprints}));
   return written;
 }
 

@@ -188,7 +188,8 @@ class Machine {
   void extend(Kind kind, size_t count) {
     expect(count < stack_.size());
     Pickled* target = stack_[stack_.size() - count - 1];
-    if (target->kind == Kind::call) target = target->items[kind == Kind::dict ? Pickled::kDictItems : Pickled::kListItems];
+    if (target->kind == Kind::call)
+      target = target->items[kind == Kind::dict ? Pickled::kDictItems : Pickled::kListItems];
     expect(target->kind == kind);
     move_items(count, *target);
   }

@@ -34,7 +34,9 @@ PickleWriter& PickleWriter::global(std::string_view module, std::string_view nam
   return raw("c").raw(module).raw("\n").raw(name).raw("\n");
 }
 
-PickleWriter& PickleWriter::shared_text(std::string_view value) { return recall(value) ? *this : text(value).remember(value); }
+PickleWriter& PickleWriter::shared_text(std::string_view value) {
+  return recall(value) ? *this : text(value).remember(value);
+}
 
 PickleWriter& PickleWriter::shared_global(std::string_view module, std::string_view name) {
   return recall(name) ? *this : global(module, name).remember(name);

@@ -13,7 +13,8 @@ namespace {
 void check_same_step(const std::vector<Receipt>& receipts) {
   for (size_t rank = 1; rank < receipts.size(); ++rank) {
     if (receipts[rank].save.step == receipts[0].save.step) continue;
-    throw Error("the ranks saved different steps: rank 0 saved step ", receipts[0].save.step, " and rank ", rank, " saved step ", receipts[rank].save.step);
+    throw Error("the ranks saved different steps: rank 0 saved step ", receipts[0].save.step, " and rank ", rank,
+                " saved step ", receipts[rank].save.step);
   }
 }
 
@@ -32,7 +33,8 @@ std::vector<std::string> Publisher::pending() const {
 bool Publisher::is_complete(const std::string& save_id) const {
   const std::vector<std::string> names = store_->list(pending_folder(save_id));
   if (std::ranges::find(names, receipt_name(0)) == names.end()) return false;
-  const auto receipts = std::ranges::count_if(names, [](const std::string& name) { return name.ends_with(kReceiptSuffix); });
+  const auto receipts =
+      std::ranges::count_if(names, [](const std::string& name) { return name.ends_with(kReceiptSuffix); });
   return receipts == read_receipt(*store_, join(pending_folder(save_id), receipt_name(0))).save.world_size;
 }
 
@@ -113,7 +115,8 @@ void Publisher::replace(const Manifest& manifest, const std::string& target) {
   }
   store_->sync_folder(target);
   store_->write_atomically(join(target, kManifestName), render_manifest(manifest));
-  if (store_->status(join(staging, kDcpMetadataName))) store_->rename(join(staging, kDcpMetadataName), join(target, kDcpMetadataName));
+  if (store_->status(join(staging, kDcpMetadataName)))
+    store_->rename(join(staging, kDcpMetadataName), join(target, kDcpMetadataName));
   store_->sync_folder(target);
   for (const std::string& name : store_->list(target)) {
     const bool payload = is_rank_file(name) || name.ends_with(".distcp");

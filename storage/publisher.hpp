@@ -16,7 +16,8 @@ bool is_earlier(const std::string& save_id, const std::string& other);
 class Publisher {
  public:
   /// `check_lease` runs before each commit or deletion, and throws to forbid it.
-  Publisher(Store& store, std::function<void()> check_lease) : store_(&store), check_lease_(std::move(check_lease)), surveyor_(store) {}
+  Publisher(Store& store, std::function<void()> check_lease)
+      : store_(&store), check_lease_(std::move(check_lease)), surveyor_(store) {}
 
   struct Published {
     SaveInfo save;

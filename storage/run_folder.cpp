@@ -60,11 +60,13 @@ Survey Surveyor::survey() {
     try {
       const auto known = known_.find(name);
       Commit commit = known != known_.end() ? known->second : read_manifest(*store_, name).commit;
-      if (step && commit.step != *step) throw Damage(store_->locate(join(name, kManifestName)), " belongs to step ", commit.step);
+      if (step && commit.step != *step)
+        throw Damage(store_->locate(join(name, kManifestName)), " belongs to step ", commit.step);
       commit.set_aside = set_aside;
       survey.history.push_back(present[name] = commit);
     } catch (const Damage& damage) {
-      if (step) survey.unreadable.push_back({*step, damage.what(), std::ranges::any_of(store_->list(name), is_rank_file)});
+      if (step)
+        survey.unreadable.push_back({*step, damage.what(), std::ranges::any_of(store_->list(name), is_rank_file)});
     }
   }
   known_ = std::move(present);

@@ -22,7 +22,9 @@ std::string_view slice(std::string_view bytes, uint64_t offset, uint64_t count) 
   return bytes.substr(offset, count);
 }
 
-uint64_t field(std::string_view bytes, uint64_t offset, uint64_t width) { return little_endian(slice(bytes, offset, width)); }
+uint64_t field(std::string_view bytes, uint64_t offset, uint64_t width) {
+  return little_endian(slice(bytes, offset, width));
+}
 
 std::string_view zip64_fields(std::string_view extra) {
   while (!extra.empty()) {
@@ -66,7 +68,8 @@ void ZipReader::read_directory(std::string_view directory) {
     expect(widened(20) == size && size <= unclaimed);
     unclaimed -= size;
     members_[std::string(name.substr(name.find('/') + 1))] = {widened(42), size};
-    directory.remove_prefix(slice(directory, 0, kDirectoryRecordBytes + name.size() + extra.size() + field(directory, 32, 2)).size());
+    directory.remove_prefix(
+        slice(directory, 0, kDirectoryRecordBytes + name.size() + extra.size() + field(directory, 32, 2)).size());
   }
 }
 

@@ -20,7 +20,8 @@ Described start_entry(py::handle row) {
                       .fenceable = (flags & kFenceable) != 0,
                       .unchecked = (flags & kUnchecked) != 0};
   described.entry.sharing = static_cast<Sharing>(flags & kSharingBits);
-  for (const py::handle key : field(row, kPath)) append_key(described.entry, {std::string(py::str(key)), py::isinstance<py::int_>(key)});
+  for (const py::handle key : field(row, kPath))
+    append_key(described.entry, {std::string(py::str(key)), py::isinstance<py::int_>(key)});
   return described;
 }
 
@@ -41,8 +42,10 @@ std::shared_ptr<const Description> build(const py::list& rows, const std::vector
     }
     Entry& entry = description->back().entry;
     entry.chunks.push_back({PieceList::box_of(pieces[i], region)});
-    if (pieces[i].on_accelerator != entry.on_accelerator) throw Error("'", entry.name, "' has parts on several devices of one rank");
-    if (volume(*pieces[i].size) > 0 && !fits_in(entry.chunks.back().box, entry.shape)) throw Error("a part of '", entry.name, "' lies outside its shape");
+    if (pieces[i].on_accelerator != entry.on_accelerator)
+      throw Error("'", entry.name, "' has parts on several devices of one rank");
+    if (volume(*pieces[i].size) > 0 && !fits_in(entry.chunks.back().box, entry.shape))
+      throw Error("a part of '", entry.name, "' lies outside its shape");
   }
   return description;
 }
@@ -82,7 +85,9 @@ bool Describer::still_fits(const std::vector<PieceList::Added>& pieces) const {
   auto piece = pieces.begin();
   for (const Described& described : *description_) {
     for (const Chunk& chunk : described.entry.chunks) {
-      if (*piece->size != chunk.box.size || *piece->dtype != described.entry.dtype || piece->on_accelerator != described.entry.on_accelerator) return false;
+      if (*piece->size != chunk.box.size || *piece->dtype != described.entry.dtype ||
+          piece->on_accelerator != described.entry.on_accelerator)
+        return false;
       ++piece;
     }
   }

@@ -25,7 +25,8 @@ py::object to_python(const Pickled& node, const py::object& builder) {
     case Kind::none: return py::none();
     case Kind::boolean: return py::bool_(node.integer != 0);
     case Kind::integer: return py::int_(node.integer);
-    case Kind::big_integer: return py::type::of(py::int_()).attr("from_bytes")(py::bytes(node.text), "little", py::arg("signed") = true);
+    case Kind::big_integer:
+      return py::type::of(py::int_()).attr("from_bytes")(py::bytes(node.text), "little", py::arg("signed") = true);
     case Kind::real: return py::float_(std::bit_cast<double>(node.integer));
     case Kind::text: return own(PyUnicode_DecodeUTF8(node.text.data(), std::ssize(node.text), "surrogatepass"));
     case Kind::bytes: return py::bytes(node.text);
@@ -37,8 +38,9 @@ py::object to_python(const Pickled& node, const py::object& builder) {
     case Kind::global: return builder.attr("named")(part(0), part(1));
     case Kind::persistent_id: return builder.attr("storage")(part(0));
     case Kind::call:
-      return builder.attr("call")(lenient_text(node.at(Pickled::kCallable).at(0).text), lenient_text(node.global_name()), part(Pickled::kArguments),
-                                  part(Pickled::kState), part(Pickled::kListItems), part(Pickled::kDictItems));
+      return builder.attr("call")(lenient_text(node.at(Pickled::kCallable).at(0).text),
+                                  lenient_text(node.global_name()), part(Pickled::kArguments), part(Pickled::kState),
+                                  part(Pickled::kListItems), part(Pickled::kDictItems));
     case Kind::dict: break;
   }
   py::dict dict;
@@ -49,7 +51,9 @@ py::object to_python(const Pickled& node, const py::object& builder) {
 }  // namespace
 
 void bind_pickles(py::module_& module) {
-  module.def("unpickle", [](const py::bytes& bytes, const py::object& builder) { return to_python(Pickle(std::string_view(bytes)).root(), builder); });
+  module.def("unpickle", [](const py::bytes& bytes, const py::object& builder) {
+    return to_python(Pickle(std::string_view(bytes)).root(), builder);
+  });
   module.def("fingerprint", [](const py::bytes& bytes) { return Pickle(std::string_view(bytes)).fingerprint(); });
 }
 

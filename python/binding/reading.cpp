@@ -15,11 +15,12 @@ constexpr uint64_t kHostBucketBytes = 16 * kMiB;
 // The fields of _source.Stored.
 py::tuple to_python(const Entry& entry, const py::dict& dtypes) {
   py::tuple path(entry.path.size());
-  for (size_t i = 0; const Key key : keys_of(entry)) path[i++] = key.is_index ? py::object(py::int_(parse_count(key.text).value_or(0))) : lenient_text(key.text);
+  for (size_t i = 0; const Key key : keys_of(entry))
+    path[i++] = key.is_index ? py::object(py::int_(parse_count(key.text).value_or(0))) : lenient_text(key.text);
   py::tuple shape(entry.shape.size());
   for (size_t d = 0; d < entry.shape.size(); ++d) shape[d] = py::int_(entry.shape[d]);
-  return py::make_tuple(path, entry.is_value() ? py::object(py::none()) : dtypes[entry.dtype.c_str()], shape, lenient_text(entry.alias_of),
-                        lenient_text(entry.placement), entry.on_accelerator);
+  return py::make_tuple(path, entry.is_value() ? py::object(py::none()) : dtypes[entry.dtype.c_str()], shape,
+                        lenient_text(entry.alias_of), lenient_text(entry.placement), entry.on_accelerator);
 }
 
 const Entry& holder_of(const Checkpoint& checkpoint, const std::string& name, int rank) {
@@ -33,7 +34,8 @@ py::dict entries_of(const Checkpoint& checkpoint, int rank) {
   py::dict entries;
   for (const Entry& entry : checkpoint.catalog().entries()) {
     const Entry* version = entry.sharing == Sharing::may_differ ? checkpoint.catalog().find(entry.name, rank) : &entry;
-    if (!version->is_value() && item_bytes_of(version->dtype) != version->item_bytes) throw Damage("'", entry.name, "' has an unknown dtype");
+    if (!version->is_value() && item_bytes_of(version->dtype) != version->item_bytes)
+      throw Damage("'", entry.name, "' has an unknown dtype");
     entries[lenient_text(entry.name)] = to_python(*version, dtypes);
   }
   return entries;
@@ -67,19 +69,23 @@ auto naming_errors(const std::string& name, const Add& add) {
 /// Pieces to fill from a checkpoint. Making it checks them, so that `run` can only fail on the bytes.
 class Filling {
  public:
-  Filling(std::shared_ptr<Checkpoint> checkpoint, const std::shared_ptr<Device>& device, const std::vector<NamedPiece>& pieces, int rank)
+  Filling(std::shared_ptr<Checkpoint> checkpoint, const std::shared_ptr<Device>& device,
+          const std::vector<NamedPiece>& pieces, int rank)
       : checkpoint_(std::move(checkpoint)), list_(device) {
     for (const NamedPiece& piece : pieces) {
       const std::string& name = std::get<0>(piece);
       auto [added, box] = naming_errors(name, [&] { return list_.add_target(std::get<1>(piece), std::get<2>(piece)); });
       const Entry& entry = holder_of(*checkpoint_, name, rank);
       if (volume(box.size) == 0) continue;
-      if (entry.is_value() || !fits_in(box, entry.shape)) throw Error("a part of '", name, "' lies outside its saved shape");
+      if (entry.is_value() || !fits_in(box, entry.shape))
+        throw Error("a part of '", name, "' lies outside its saved shape");
       wanted_.push_back({&entry, std::move(box), added.tensor});
     }
   }
 
-  void run(const Crew& crew, double timeout_seconds) { crew.fill(checkpoint_, std::move(wanted_), list_.tensors(), interruptible(timeout_seconds)); }
+  void run(const Crew& crew, double timeout_seconds) {
+    crew.fill(checkpoint_, std::move(wanted_), list_.tensors(), interruptible(timeout_seconds));
+  }
 
  private:
   std::shared_ptr<Checkpoint> checkpoint_;
@@ -87,15 +93,18 @@ class Filling {
   std::vector<Wanted> wanted_;
 };
 
-void redistribute(const Crew& crew, const std::shared_ptr<Device>& device, py::handle group, const std::string& wire, const std::vector<NamedPiece>& held,
-                  const std::vector<NamedPiece>& wanted, double timeout_seconds) {
+void redistribute(const Crew& crew, const std::shared_ptr<Device>& device, py::handle group, const std::string& wire,
+                  const std::vector<NamedPiece>& held, const std::vector<NamedPiece>& wanted, double timeout_seconds) {
   PieceList list(device);
   auto parts = std::make_shared<Parts>();
   const auto add = [&](std::vector<Part>& to, const NamedPiece& piece, bool is_target) {
     const std::string& name = std::get<0>(piece);
     const py::handle region = std::get<2>(piece);
-    const auto added = naming_errors(name, [&] { return is_target ? list.add_target(std::get<1>(piece), region).first : list.add(std::get<1>(piece), region); });
-    if (volume(*added.size) > 0) to.push_back({name, PieceList::box_of(added, region), added.tensor, *added.dtype, added.item_bytes});
+    const auto added = naming_errors(name, [&] {
+      return is_target ? list.add_target(std::get<1>(piece), region).first : list.add(std::get<1>(piece), region);
+    });
+    if (volume(*added.size) > 0)
+      to.push_back({name, PieceList::box_of(added, region), added.tensor, *added.dtype, added.item_bytes});
   };
   for (const NamedPiece& piece : held) add(parts->held, piece, false);
   for (const NamedPiece& piece : wanted) add(parts->wanted, piece, true);
@@ -112,19 +121,26 @@ void bind_reading(py::module_& module) {
         const py::gil_scoped_release released;
         return std::make_shared<Checkpoint>(std::make_shared<FileStore>(path), "", item_bytes_of);
       }))
-      .def_property_readonly("step", [](const Checkpoint& self) { return self.manifest().value_or(Manifest()).commit.step; })
-      .def_property_readonly("world_size", [](const Checkpoint& self) { return self.manifest().value_or(Manifest()).indexes.size(); })
-      .def_property_readonly("bytes_read", [](const Checkpoint& self) { return std::pair(self.totals().from_storage, self.totals().from_memory); })
+      .def_property_readonly("step",
+                             [](const Checkpoint& self) { return self.manifest().value_or(Manifest()).commit.step; })
+      .def_property_readonly("world_size",
+                             [](const Checkpoint& self) { return self.manifest().value_or(Manifest()).indexes.size(); })
+      .def_property_readonly(
+          "bytes_read",
+          [](const Checkpoint& self) { return std::pair(self.totals().from_storage, self.totals().from_memory); })
       .def("entries", &entries_of)
       .def("read_values", &read_values);
   py::class_<Filling>(module, "Filling")
       .def(py::init<std::shared_ptr<Checkpoint>, const std::shared_ptr<Device>&, const std::vector<NamedPiece>&, int>())
       .def("run", &Filling::run, WithoutGil());
   module.def("redistribute", &redistribute);
-  module.def("committed_steps", [](const std::string& folder) {
-    const FileStore store(folder);
-    return Surveyor(store).survey().steps();
-  }, WithoutGil());
+  module.def(
+      "committed_steps",
+      [](const std::string& folder) {
+        const FileStore store(folder);
+        return Surveyor(store).survey().steps();
+      },
+      WithoutGil());
 }
 
 }  // namespace stillframe

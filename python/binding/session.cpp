@@ -14,7 +14,10 @@ void bind_peers(py::module_& module) {
       }))
       .def_property_readonly("rank", &Peers::rank)
       .def_property_readonly("world_size", &Peers::world_size)
-      .def("together", [](Peers& peers, const py::function& work) { peers.together([&] { with_gil([&] { work(); }); }); }, WithoutGil())
+      .def(
+          "together",
+          [](Peers& peers, const py::function& work) { peers.together([&] { with_gil([&] { work(); }); }); },
+          WithoutGil())
       .def(
           "consult",
           [](Peers& peers, const std::string& question, const py::function& decide) {
@@ -25,16 +28,19 @@ void bind_peers(py::module_& module) {
           WithoutGil());
 }
 
-std::shared_ptr<Crew> make_crew(const std::shared_ptr<Device>& device, const Config& config, const std::string& log_path, int rank) {
+std::shared_ptr<Crew> make_crew(const std::shared_ptr<Device>& device, const Config& config,
+                                const std::string& log_path, int rank) {
   return threaded(std::make_unique<Crew>(device, config, log_path, rank));
 }
 
-std::shared_ptr<Session> open_session(const std::string& folder, const std::string& executable, const Config& config, const std::shared_ptr<Peers>& peers,
-                                      const std::shared_ptr<Device>& device, const std::shared_ptr<Crew>& standalone_crew) {
+std::shared_ptr<Session> open_session(const std::string& folder, const std::string& executable, const Config& config,
+                                      const std::shared_ptr<Peers>& peers, const std::shared_ptr<Device>& device,
+                                      const std::shared_ptr<Crew>& standalone_crew) {
   const py::gil_scoped_release released;
-  return threaded(std::make_unique<Session>(SessionOptions{folder, executable, config, standalone_crew != nullptr}, peers, [&](const std::string& log_path) {
-    return standalone_crew ? standalone_crew : make_crew(device, config, log_path, peers->rank());
-  }));
+  return threaded(std::make_unique<Session>(
+      SessionOptions{folder, executable, config, standalone_crew != nullptr}, peers, [&](const std::string& log_path) {
+        return standalone_crew ? standalone_crew : make_crew(device, config, log_path, peers->rank());
+      }));
 }
 
 void bind_saving(py::class_<Session, std::shared_ptr<Session>>& session) {
@@ -52,15 +58,26 @@ void bind_saving(py::class_<Session, std::shared_ptr<Session>>& session) {
             return std::tuple(due.save, due.snapshot, due.stop, due.report_up_to);
           },
           WithoutGil())
-      .def("report_failures", [](Session& self, int64_t up_to) { self.coordinator().report_failures(up_to, false); }, WithoutGil())
-      .def("await_fence", [](Session& self) { self.coordinator().await_fence(); }, WithoutGil())
-      .def("await_capture", [](Session& self, const SavePtr& save) { self.coordinator().await_capture(save); }, WithoutGil())
-      .def("await_outcome", [](Session& self, const SavePtr& save) { self.coordinator().await_outcome(save); }, WithoutGil())
-      .def("await_saves", [](Session& self) {
-self.coordinator().await_quiet(false);
-self.coordinator().report_failures(self.coordinator().last_number(), true);
-}, WithoutGil())
-      .def("is_done", [](Session& self, const SavePtr& save) { return self.coordinator().is_done(save); }, WithoutGil())
+      .def(
+          "report_failures", [](Session& self, int64_t up_to) { self.coordinator().report_failures(up_to, false); },
+          WithoutGil())
+      .def(
+          "await_fence", [](Session& self) { self.coordinator().await_fence(); }, WithoutGil())
+      .def(
+          "await_capture", [](Session& self, const SavePtr& save) { self.coordinator().await_capture(save); },
+          WithoutGil())
+      .def(
+          "await_outcome", [](Session& self, const SavePtr& save) { self.coordinator().await_outcome(save); },
+          WithoutGil())
+      .def(
+          "await_saves",
+          [](Session& self) {
+            self.coordinator().await_quiet(false);
+            self.coordinator().report_failures(self.coordinator().last_number(), true);
+          },
+          WithoutGil())
+      .def(
+          "is_done", [](Session& self, const SavePtr& save) { return self.coordinator().is_done(save); }, WithoutGil())
       .def("close", &Session::close, WithoutGil())
       .def("abandon", &Session::abandon, WithoutGil());
 }
@@ -70,7 +87,9 @@ self.coordinator().report_failures(self.coordinator().last_number(), true);
 void bind_session(py::module_& module) {
   bind_peers(module);
   py::class_<LiveState>(module, "LiveState").doc() = "A rank's state at one call.";
-  py::class_<Describer>(module, "Describer").def(py::init<std::shared_ptr<Device>>()).def("describe", &Describer::describe);
+  py::class_<Describer>(module, "Describer")
+      .def(py::init<std::shared_ptr<Device>>())
+      .def("describe", &Describer::describe);
   py::class_<Save, SavePtr>(module, "Save")
       .def_readonly("step", &Save::step)
       .def_property_readonly("error", [](const Save& save) { return lenient_text(save.failure); });

@@ -123,7 +123,9 @@ class Checkpointer:
             self._folder = local_path(folder)
             self._objects = Objects(model, optimizer, extra, per_rank)
             modules = (module for modules in self._objects.models.values() for module in modules)
-            self._runtime = Runtime(settings, device_of(tensor for module in modules for tensor in nn.Module.parameters(module)))
+            self._runtime = Runtime(
+                settings, device_of(tensor for module in modules for tensor in nn.Module.parameters(module))
+            )
             self._describer = _native.Describer(self._runtime.native_device)
             state = self._job_state()
             growth = (held.adapter.expected_state() for optimizer in state.optimizers for held in optimizer.held)
@@ -132,7 +134,9 @@ class Checkpointer:
         live, state_per_parameter = together(self._peers, "reading the state", examine)
         try:
             self._prepare_for_signals()
-            session = _native.Session(self._folder, KEEPER, self._runtime.config, self._peers, self._runtime.native_device, None)
+            session = _native.Session(
+                self._folder, KEEPER, self._runtime.config, self._peers, self._runtime.native_device, None
+            )
             session.share_out(live, state_per_parameter)
         except BaseException:
             self._cleanup.close()
@@ -204,7 +208,12 @@ class Checkpointer:
         return handle
 
     def restore(
-        self, source: int | PathLike | None = None, *, strict: bool = True, cast: bool = False, redistribute: Redistribute | None = None
+        self,
+        source: int | PathLike | None = None,
+        *,
+        strict: bool = True,
+        cast: bool = False,
+        redistribute: Redistribute | None = None,
     ) -> int:
         """Loads the newest whole checkpoint and returns its step, or 0 if the folder has none.
 
@@ -230,7 +239,9 @@ class Checkpointer:
             if source is None:
                 self.last_restore = restoration.newest()
             else:
-                self.last_restore = restoration.explicit(together(self._peers, "finding the source", lambda: self._path_of(source)))
+                self.last_restore = restoration.explicit(
+                    together(self._peers, "finding the source", lambda: self._path_of(source))
+                )
         return self.last_restore.step if self.last_restore else 0
 
     def _path_of(self, source: int | PathLike) -> bytes:
@@ -265,7 +276,9 @@ class Checkpointer:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
         self._end(died=kind is not None)
 
     def __del__(self) -> None:

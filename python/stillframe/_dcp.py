@@ -24,7 +24,10 @@ from stillframe.adapters.loaders import as_stateful
 
 
 def _folder(checkpoint_id: PathLike | None, storage: Any, planner: Any) -> bytes:
-    for given, stock in ((storage, ("FileSystemWriter", "FileSystemReader")), (planner, ("DefaultSavePlanner", "DefaultLoadPlanner"))):
+    for given, stock in (
+        (storage, ("FileSystemWriter", "FileSystemReader")),
+        (planner, ("DefaultSavePlanner", "DefaultLoadPlanner")),
+    ):
         if given is not None and (type(given).__name__ not in stock or not type(given).__module__.startswith("torch.")):
             raise CheckpointError(f"{type(given).__name__} is not supported: only DCP's own {' and '.join(stock)} are")
     if checkpoint_id is None and storage is None:
@@ -40,13 +43,21 @@ def _is_opened(value: Any) -> bool:
     """Mappings with tensors are taken key by key, so that ranks may have different keys and a load may
     ask for only some. Anything else is saved and loaded whole."""
     return isinstance(value, OptimizerStateDict) or (
-        isinstance(value, Mapping) and _trees.holds(value, lambda item: is_tensor(item) or isinstance(item, OptimizerStateDict) or as_stateful(item) is not None)
+        isinstance(value, Mapping)
+        and _trees.holds(
+            value, lambda item: is_tensor(item) or isinstance(item, OptimizerStateDict) or as_stateful(item) is not None
+        )
     )
 
 
 def _describe(out: Description, path: Path, value: Any, first_names: dict[Any, str]) -> None:
     if is_tensor(value):
-        plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided and value.numel() and not value.__dict__
+        plain = (
+            type(value) in (torch.Tensor, torch.nn.Parameter)
+            and value.layout is torch.strided
+            and value.numel()
+            and not value.__dict__
+        )
         identity = (value.data_ptr(), value.shape, value.stride(), value.dtype, value.is_conj()) if plain else id(value)
         first = first_names.setdefault(identity, (name := name_of(path)))
         out.keep_alive(value)
@@ -99,7 +110,9 @@ def _await_previous() -> BaseException | None:
     return None if seen else error
 
 
-def _start(state_dict: Mapping[str, Any], folder: Callable[[], bytes], group: dist.ProcessGroup | None, no_dist: bool) -> Callable[[], None]:
+def _start(
+    state_dict: Mapping[str, Any], folder: Callable[[], bytes], group: dist.ProcessGroup | None, no_dist: bool
+) -> Callable[[], None]:
     """Captures the state, and returns the call that waits for the commit."""
     workers = _workers()
     runtime = workers.runtime
@@ -216,7 +229,9 @@ def load(
         checkpoint = _native.Checkpoint(_folder(checkpoint_id, storage_reader, planner))
         rank = peers.rank if checkpoint.world_size == peers.world_size else 0
         source = CheckpointSource(checkpoint, workers.runtime, workers.crew, rank)
-        planned = Load(source, Layouts(), workers.runtime.device, not getattr(planner, "allow_partial_load", False), cast)
+        planned = Load(
+            source, Layouts(), workers.runtime.device, not getattr(planner, "allow_partial_load", False), cast
+        )
         _plan(planned, (), state_dict)
         return planned
 

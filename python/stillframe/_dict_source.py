@@ -35,7 +35,9 @@ class DictSource(Source):
         local, region = pieces[0]
         first = self._first_names.setdefault(id(tensor), name) if may_be_tied else name
         placement = region.placement if region else ""
-        self.entries[name] = Stored(path, local.dtype, tuple(shape_of(pieces)), "" if first == name else first, placement, not local.is_cpu)
+        self.entries[name] = Stored(
+            path, local.dtype, tuple(shape_of(pieces)), "" if first == name else first, placement, not local.is_cpu
+        )
         self._held += [(name, part, place) for part, place in pieces]
         self.is_sharded |= region is not None
 

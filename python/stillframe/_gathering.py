@@ -76,7 +76,9 @@ class Exchange:
         for rank, (message, _) in enumerate(every):
             if message:
                 unanimous = all(other == message for other, _ in every)
-                raise CheckpointError(message if unanimous else f"rank {rank}: {message}") from (error and error.__cause__)
+                raise CheckpointError(message if unanimous else f"rank {rank}: {message}") from (
+                    error and error.__cause__
+                )
         return [value for _, value in every]
 
     def together(self, work: Callable[[], Any]) -> list[Any]:
@@ -91,4 +93,12 @@ class Exchange:
     def move(self, held: Sequence[NamedPiece], wanted: Sequence[NamedPiece]) -> None:
         runtime = self.workers.runtime
         with as_checkpoint_error("the exchange between ranks"):
-            _native.redistribute(self.workers.crew, runtime.native_device, self.group, self._wire, held, wanted, runtime.config.timeout_seconds)
+            _native.redistribute(
+                self.workers.crew,
+                runtime.native_device,
+                self.group,
+                self._wire,
+                held,
+                wanted,
+                runtime.config.timeout_seconds,
+            )

@@ -45,12 +45,16 @@ class Getter:
         self._device = device_of(nn.Module.parameters(model))
         self._source = DictSource(self._layouts)
         self._all_groups: list[dict[str, Any]] = []
-        self._members = {id(member.stand_in): member for flat in self._directory.flattened.values() for member in flat.members}
+        self._members = {
+            id(member.stand_in): member for flat in self._directory.flattened.values() for member in flat.members
+        }
 
     def get(self, with_model: bool, submodules: set[nn.Module] | None) -> tuple[dict[str, Any], dict[str, Any]]:
         options = self._options
         with as_checkpoint_error("reading the state"), paused_collection():
-            needs_peers = bool(self._members) or (options.full_state_dict and is_sharded(self._model, self._optimizers, self._layouts))
+            needs_peers = bool(self._members) or (
+                options.full_state_dict and is_sharded(self._model, self._optimizers, self._layouts)
+            )
             exchange = self._source.exchange = Exchange(self._device, needs_peers)
             self._load = Load(self._source, self._layouts, self._device, strict=False, cast=False)
             self._receives = not (options.rank0_only and exchange.rank != 0)
@@ -87,7 +91,9 @@ class Getter:
         device = torch.device("cpu") if options.cpu_offload or not stored.on_accelerator else self._device
         member = self._members.get(id(like))
         if member and member.group and stored.shape and not options.full_state_dict:
-            return dtensor.empty(stored.shape, dtype, dtensor.mesh_of(member.group, self._device.type), [Shard(0)], device)
+            return dtensor.empty(
+                stored.shape, dtype, dtensor.mesh_of(member.group, self._device.type), [Shard(0)], device
+            )
         return torch.empty(stored.shape, dtype=dtype, device=device)
 
     def _model_state(self, submodules: set[nn.Module] | None) -> dict[str, Any]:
@@ -98,7 +104,9 @@ class Getter:
         converted: dict[int, Any] = {}
         for key, value in self._model.state.items():
             prefix = next((prefix for prefix in prefixes if key.startswith(prefix)), None)
-            if prefix is None or (options.ignore_frozen_params and isinstance(value, nn.Parameter) and not value.requires_grad):
+            if prefix is None or (
+                options.ignore_frozen_params and isinstance(value, nn.Parameter) and not value.requires_grad
+            ):
                 continue
             if id(value) not in converted:
                 converted[id(value)] = self._convert_tree(("model", key), value, value)
@@ -124,9 +132,14 @@ class Getter:
             for slot in held.slots():
                 if values := by_id.get(id(slot.parameter)):
                     if held.is_tied_to_layout(slot, values):
-                        error = CheckpointError(f"the optimizer state of {slot.name} belongs to a flat parameter, and has no plain form")
+                        error = CheckpointError(
+                            f"the optimizer state of {slot.name} belongs to a flat parameter, and has no plain form"
+                        )
                     state[slot.container, slot.name] = {key: slot.canonical(value) for key, value in values.items()}
-        if not (self._members or any(held.adapter.partitioned for held in self._optimizers.held)) or not self._optimizers.given:
+        if (
+            not (self._members or any(held.adapter.partitioned for held in self._optimizers.held))
+            or not self._optimizers.given
+        ):
             return state
         outline = DictSource(self._layouts)
 
@@ -147,7 +160,9 @@ class Getter:
         if not self._optimizers.given:
             return {}
         # Only the ranks that hold a part of a table have an optimizer for it.
-        result = OptimizerStateDict(self._options, self._optimizers, self._all_groups if self._options.full_state_dict else [])
+        result = OptimizerStateDict(
+            self._options, self._optimizers, self._all_groups if self._options.full_state_dict else []
+        )
         for name in result.others:
             if values := state.get(("state", name)):
                 result.put_values("state", name, self._convert_tree(("optimizer", "state", name), values, None))

@@ -38,7 +38,9 @@ def _checked(argument: str, given: Mapping[str, Any] | None) -> dict[str, Any]:
         raise CheckpointError(f"{argument} must be a dict from names to objects, not {type(given).__name__}")
     for key, value in (given or {}).items():
         if not isinstance(key, str) or key.partition(".")[0] in ("", "model", "optimizer", RESERVED):
-            raise CheckpointError(f"{key!r} cannot be a key of {argument}: keys are strings, and 'model' and 'optimizer' are reserved")
+            raise CheckpointError(
+                f"{key!r} cannot be a key of {argument}: keys are strings, and 'model' and 'optimizer' are reserved"
+            )
         if as_stateful(value) is None and not isinstance(value, torch.Tensor | MutableMapping | list):
             raise CheckpointError(
                 f"{argument}[{key!r}] is of type {type(value).__name__}, which cannot be restored in place. "
@@ -50,14 +52,18 @@ def _checked(argument: str, given: Mapping[str, Any] | None) -> dict[str, Any]:
 class Objects:
     """What the user handed over."""
 
-    def __init__(self, model: Any, optimizer: Any, extra: Mapping[str, Any] | None, per_rank: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self, model: Any, optimizer: Any, extra: Mapping[str, Any] | None, per_rank: Mapping[str, Any] | None
+    ) -> None:
         self.models = _by_path("model", model)
         self.optimizers = _by_path("optimizer", optimizer)
         self.extra = _checked("extra", extra)
         self.per_rank = _checked("per_rank", per_rank)
         for module in (module for modules in self.models.values() for module in modules):
             if not isinstance(module, nn.Module):
-                raise CheckpointError(f"model must be a module, or a list or dict of modules, not {type(module).__name__}")
+                raise CheckpointError(
+                    f"model must be a module, or a list or dict of modules, not {type(module).__name__}"
+                )
         for key in [key for key, value in self.extra.items() if isinstance(value, torch.optim.Optimizer)]:
             self.optimizers[key,] = [self.extra.pop(key)]
 
@@ -68,9 +74,12 @@ class JobState:
     def __init__(self, objects: Objects, rank: int, device: torch.device) -> None:
         self._objects, self._rank, self._device = objects, rank, device
         directory = Directory()
-        self._per_rank = {key: self._part(self._own_path(key), key, value, directory, key) for key, value in objects.per_rank.items()}
+        self._per_rank = {
+            key: self._part(self._own_path(key), key, value, directory, key) for key, value in objects.per_rank.items()
+        }
         self.models = [
-            ModuleState(path, modules, directory, "".join(f"{key}." for key in path[1:])) for path, modules in objects.models.items()
+            ModuleState(path, modules, directory, "".join(f"{key}." for key in path[1:]))
+            for path, modules in objects.models.items()
         ]
         self._extra = {key: self._part((key,), key, value, directory, None) for key, value in objects.extra.items()}
         self.optimizers = [OptimizerState(path, given, directory) for path, given in objects.optimizers.items()]
@@ -98,7 +107,10 @@ class JobState:
         for optimizer in self.optimizers:
             optimizer.describe(out, self._rank)
         parts = [((key,), part, REPLICATED) for key, part in self._extra.items()]
-        for path, part, flags in (*parts, *((self._own_path(key), part, EXCLUSIVE) for key, part in self._per_rank.items())):
+        for path, part, flags in (
+            *parts,
+            *((self._own_path(key), part, EXCLUSIVE) for key, part in self._per_rank.items()),
+        ):
             with as_checkpoint_error(f"reading '{path[-1]}'"):
                 if isinstance(part, ModuleState):
                     part.describe(out, fenceable)
@@ -135,7 +147,9 @@ class JobState:
 
     def unasked(self, load: Load) -> list[str]:
         """Whole parts of the checkpoint that nothing here was given for, such as its optimizer."""
-        asked = {path[:1] for path in (*self._objects.models, *self._objects.optimizers)} | {(key,) for key in self._extra}
+        asked = {path[:1] for path in (*self._objects.models, *self._objects.optimizers)} | {
+            (key,) for key in self._extra
+        }
         roots = dict.fromkeys(stored.path[0] for stored in load.source.entries.values())
         own = name_of((*rank_path(0), "per_rank"))
         keys = dict.fromkeys(load.source.entries[name].path[3] for name in load.source.under(own))
@@ -178,7 +192,9 @@ class JobState:
                 state = redistribute(key, [None if state is _trees.ABSENT else state for state in saved])
             load.then.append(lambda: _assign(live, state))
 
-    def _optimizer_redistributor(self, load: Load, redistribute: Redistribute | None) -> Callable[[OptimizerState, Slot], Any]:
+    def _optimizer_redistributor(
+        self, load: Load, redistribute: Redistribute | None
+    ) -> Callable[[OptimizerState, Slot], Any]:
         answers: dict[tuple[Any, ...], Mapping[str, Any]] = {}
 
         def state_of(optimizer: OptimizerState, slot: Slot) -> Any:
@@ -186,7 +202,11 @@ class JobState:
             question = (key, optimizer.path, slot.container)
             if redistribute and question not in answers:
                 saved = [
-                    {name.removeprefix(f"{key}."): values for name, values in state.items() if f"{name}.".startswith(f"{key}.")}
+                    {
+                        name.removeprefix(f"{key}."): values
+                        for name, values in state.items()
+                        if f"{name}.".startswith(f"{key}.")
+                    }
                     if state is not _trees.ABSENT
                     else {}
                     for state in self._saved_by_each_rank(load, lambda rank: optimizer.state_path(slot, rank, "")[:-1])

@@ -83,7 +83,11 @@ class Load:
         """Whether a live tensor can take an entry as it was saved. Each is used once."""
         pieces = self.layouts.pieces(tensor, stored.path)
         local = pieces[0][0]
-        if (stored.dtype, stored.shape) != (local.dtype, shape_of(pieces)) or local.is_meta or id(tensor) in self._reused:
+        if (
+            (stored.dtype, stored.shape) != (local.dtype, shape_of(pieces))
+            or local.is_meta
+            or id(tensor) in self._reused
+        ):
             return False
         self._reused.add(id(tensor))
         return True
@@ -98,7 +102,11 @@ class Load:
                 continue
             for part, region in self.layouts.pieces(self.materialised(tensor), name):
                 window = region and region.window
-                live = part.as_strided(window.size, window.strides, part.storage_offset() + window.start) if window else part
+                live = (
+                    part.as_strided(window.size, window.strides, part.storage_offset() + window.start)
+                    if window
+                    else part
+                )
                 other = torch.empty_like(live)
                 self._pieces.append((name, other, region and region._replace(window=None)))
                 self._comparisons.append((live, other, problem))
@@ -134,7 +142,11 @@ class Load:
         def scatter() -> None:
             whole = convert(saved)
             for part, region in self.layouts.pieces(tensor, name):
-                part.copy_(whole[tuple(slice(at, at + n) for at, n in zip(region.offset, part.shape, strict=True))] if region else whole)
+                part.copy_(
+                    whole[tuple(slice(at, at + n) for at, n in zip(region.offset, part.shape, strict=True))]
+                    if region
+                    else whole
+                )
 
         self.then.append(scatter)
 
@@ -142,7 +154,9 @@ class Load:
         """A new, whole tensor that will hold an entry."""
         stored = self.source.entries[name]
         self.claimed.add(name)
-        tensor = torch.empty(stored.shape, dtype=stored.dtype, device=device or (self.device if stored.on_accelerator else "cpu"))
+        tensor = torch.empty(
+            stored.shape, dtype=stored.dtype, device=device or (self.device if stored.on_accelerator else "cpu")
+        )
         self._pieces.append((name, tensor, None))
         return tensor
 
@@ -154,7 +168,9 @@ class Load:
         """Memory for a meta tensor. Swapping it in keeps ties and the optimizer's references."""
         if id(tensor) not in self._materialised:
             if isinstance(tensor, DTensor):
-                real: torch.Tensor = dtensor.empty_like(tensor, tensor.dtype, torch.device(tensor.device_mesh.device_type))
+                real: torch.Tensor = dtensor.empty_like(
+                    tensor, tensor.dtype, torch.device(tensor.device_mesh.device_type)
+                )
             else:
                 real = torch.empty_like(tensor, device=self.device)
             if isinstance(tensor, torch.nn.Parameter):

@@ -57,7 +57,12 @@ class ModuleState:
     """One module, or the pipeline stages that one rank has of it, at the time of a call."""
 
     def __init__(
-        self, path: Path, modules: Sequence[nn.Module], directory: Directory, prefix: str = "", per_rank_key: str | None = None
+        self,
+        path: Path,
+        modules: Sequence[nn.Module],
+        directory: Directory,
+        prefix: str = "",
+        per_rank_key: str | None = None,
     ) -> None:
         self.path, self.prefix, self.per_rank_key = path, prefix, per_rank_key
         self.plain = [PlainModel(module) for module in modules]

@@ -30,7 +30,9 @@ def _traits(kind: type) -> tuple[str | None, bool, bool] | None:
 
 def _is_torchs(function: Any) -> bool:
     function = getattr(function, "hook", function)
-    return str(getattr(function, "__module__", "")).startswith(("torch.distributed.", "torch.nn.modules.", "torch._dynamo."))
+    return str(getattr(function, "__module__", "")).startswith(
+        ("torch.distributed.", "torch.nn.modules.", "torch._dynamo.")
+    )
 
 
 class _Edits:
@@ -136,9 +138,18 @@ class PlainModel:
 
     def finish_load(self, replaced: Mapping[str, Any]) -> None:
         """After tensors were filled in place, hands over the other values and runs what a load would run."""
-        own = {id(tensor) for module in self._modules for tensors in (module._parameters, module._buffers) for tensor in tensors.values()}
+        own = {
+            id(tensor)
+            for module in self._modules
+            for tensors in (module._parameters, module._buffers)
+            for tensor in tensors.values()
+        }
         own |= {id(member.stand_in) for flattened in self.flattened.values() for member in flattened.members}
-        if not replaced and all(id(value) in own for value in self.state.values()) and not any(map(_customises_loading, self._modules)):
+        if (
+            not replaced
+            and all(id(value) in own for value in self.state.values())
+            and not any(map(_customises_loading, self._modules))
+        ):
             return
         state = OrderedDict(self.state | replaced)
         state._metadata = getattr(self.state, "_metadata", None)  # type: ignore[attr-defined]

@@ -31,7 +31,9 @@ def _owner(rest: str, names: Mapping[str, Any]) -> tuple[str, str] | None:
 class OptimizerStateDict(dict[Any, Any]):
     """A state dict that `load` can extend with state that the optimizer does not have yet."""
 
-    def __init__(self, options: StateDictOptions, optimizers: OptimizerState, other_groups: list[dict[str, Any]]) -> None:
+    def __init__(
+        self, options: StateDictOptions, optimizers: OptimizerState, other_groups: list[dict[str, Any]]
+    ) -> None:
         self._flat = options.flatten_optimizer_state_dict
         self._allocators: dict[tuple[str, str], tuple[Any, Allocate | None]] = {}
         slots = [slot for held in optimizers.held for slot in held.slots()]
@@ -40,13 +42,16 @@ class OptimizerStateDict(dict[Any, Any]):
         self._foreign = {(slot.container, slot.name) for held in optimizers.held for slot in held.slots()
                          if not (options.full_state_dict or held.adapter.owns(slot.parameter))}  # fmt: skip
         groups = [
-            _trees.copied(group | {"params": None}) | {"params": [self._keys[slot.container, slot.name] for slot in members]}
+            _trees.copied(group | {"params": None})
+            | {"params": [self._keys[slot.container, slot.name] for slot in members]}
             for held in optimizers.held
             for group, members in zip(held.adapter.groups, held.groups, strict=True)
         ]
         self.others: dict[str, None] = {}
         for group in other_groups:
-            if names := [name for name in group["params"] if ("state", name) not in self._keys and name not in self.others]:
+            if names := [
+                name for name in group["params"] if ("state", name) not in self._keys and name not in self.others
+            ]:
                 self.others |= dict.fromkeys(names)
                 groups.append(group | {"params": names})
         if self.others and self._by_index:
@@ -55,7 +60,11 @@ class OptimizerStateDict(dict[Any, Any]):
             super().__init__(state={}, param_groups=groups)
             return
         super().__init__(
-            (f"param_groups.{name}.{key}", value) for group in groups for name in group["params"] for key, value in group.items() if key != "params"
+            (f"param_groups.{name}.{key}", value)
+            for group in groups
+            for name in group["params"]
+            for key, value in group.items()
+            if key != "params"
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -93,18 +102,28 @@ class OptimizerStateDict(dict[Any, Any]):
                     continue
                 key, item = names[owner[0]][0], owner[1]
 
-                def tensor_for(entry: str, key: Any = key, allocate: Allocate = allocate, container: str = container) -> torch.Tensor:
+                def tensor_for(
+                    entry: str, key: Any = key, allocate: Allocate = allocate, container: str = container
+                ) -> torch.Tensor:
                     item = entries[entry].path[-1]
                     old = self.get(item) if self._flat else self.get(container, {}).get(key, {}).get(item)
-                    tensor = old if isinstance(old, torch.Tensor) and load.can_reuse(entries[entry], old) else allocate(entries[entry])
+                    tensor = (
+                        old
+                        if isinstance(old, torch.Tensor) and load.can_reuse(entries[entry], old)
+                        else allocate(entries[entry])
+                    )
                     load.into(entry, tensor)
                     return tensor
 
                 if self._flat:
-                    fresh[f"{container}.{key}.{item}"] = load.value(name) if entries[name].dtype is None else tensor_for(name)
+                    fresh[f"{container}.{key}.{item}"] = (
+                        load.value(name) if entries[name].dtype is None else tensor_for(name)
+                    )
                 elif key not in done:
                     done.add(key)
-                    fresh.setdefault(container, {})[key] = _trees.Restorer(load, False, tensor_for).restore((*path, container, owner[0]))
+                    fresh.setdefault(container, {})[key] = _trees.Restorer(load, False, tensor_for).restore(
+                        (*path, container, owner[0])
+                    )
         for key, value in self.items():
             if str(key).partition(".")[0].partition("_")[0] != "state":
                 saved = _trees.Restorer(load, in_place=False).restore((*path, key), value)
@@ -124,9 +143,18 @@ def by_name(given: Mapping[Any, Any], optimizers: OptimizerState) -> dict[str, A
         return dict(given)
     sizes, expected = [len(group["params"]) for group in groups], list(map(len, live))
     if sizes != expected:
-        raise CheckpointError(f"the state dict is keyed by position, and its groups have {sizes} parameters where the optimizer's have {expected}")
-    slots = {key: slot for group, members in zip(groups, live, strict=True) for key, slot in zip(group["params"], members, strict=True)}
-    result = dict(given) | {"state": {}, "param_groups": [group | {"params": [slots[key].name for key in group["params"]]} for group in groups]}
+        raise CheckpointError(
+            f"the state dict is keyed by position, and its groups have {sizes} parameters where the optimizer's have {expected}"
+        )
+    slots = {
+        key: slot
+        for group, members in zip(groups, live, strict=True)
+        for key, slot in zip(group["params"], members, strict=True)
+    }
+    result = dict(given) | {
+        "state": {},
+        "param_groups": [group | {"params": [slots[key].name for key in group["params"]]} for group in groups],
+    }
     for key, values in given.get("state", {}).items():
         container, name = (slots[key].container, slots[key].name) if key in slots else ("state", str(key))
         result.setdefault(container, {})[name] = values
@@ -146,4 +174,6 @@ def _unflattened(given: Mapping[str, Any], live: list[list[Slot]]) -> dict[str, 
         for parent in parents:
             branch = branch.setdefault(parent, {})
         branch[last] = value
-    return nested | {"param_groups": [settings | {"params": [name]} for name, settings in nested["param_groups"].items()]}
+    return nested | {
+        "param_groups": [settings | {"params": [name]} for name, settings in nested["param_groups"].items()]
+    }

@@ -20,7 +20,9 @@ State = dict[Any, Any]
 Redistributed = Callable[[OptimizerState, Slot], State]
 
 
-def allocate_like(like: torch.Tensor, stored: Stored, saved_like: Stored | None, scalars_on_device: bool) -> torch.Tensor:
+def allocate_like(
+    like: torch.Tensor, stored: Stored, saved_like: Stored | None, scalars_on_device: bool
+) -> torch.Tensor:
     """An empty tensor for an item of state, laid out to go with the parameter `like`."""
     shape, dtype = stored.shape, stored.dtype or like.dtype
     is_step = stored.path[-1] == "step"
@@ -32,7 +34,9 @@ def allocate_like(like: torch.Tensor, stored: Stored, saved_like: Stored | None,
             return dtensor.empty_like(like, dtype)
         was_distributed = saved_like is not None and saved_like.placement not in ("", fsdp1.PLACEMENT)
         if stored.placement or (not was_distributed and len(shape) == like.dim()):
-            return dtensor.empty_factor(like, shape, dtype, stored.placement, saved_like.placement if saved_like else "")
+            return dtensor.empty_factor(
+                like, shape, dtype, stored.placement, saved_like.placement if saved_like else ""
+            )
     if shape == like.shape and type(like) in (torch.Tensor, torch.nn.Parameter):
         return torch.empty_like(like, dtype=dtype)  # Fused kernels need the parameter's memory format.
     return torch.empty(shape, dtype=dtype, device=like.device)
@@ -112,7 +116,11 @@ class OptimizerLoader:
         slot = slots[0]
         if slot.known.per_rank_key is not None and self._redistributed:
             return self._redistributed(self._live, slot)
-        if any(name_of(self._live.layout_paths(each, self._rank)[0]) in self._entries for each in slots if self._load.has_flat_state):
+        if any(
+            name_of(self._live.layout_paths(each, self._rank)[0]) in self._entries
+            for each in slots
+            if self._load.has_flat_state
+        ):
             return self._state_tied_to_layout(slots)
         if slot.member:
             return self._flattened_state(held, slots, existing, on_device)
@@ -125,7 +133,9 @@ class OptimizerLoader:
         def tensor_for(name: str) -> torch.Tensor:
             return self._tensor_for(held, slot, name, existing.get(self._entries[name].path[-1]), on_device)
 
-        if _trees.has_skeleton(self._load, path) or any(len(self._entries[name].path) > len(path) + 1 for name in names):
+        if _trees.has_skeleton(self._load, path) or any(
+            len(self._entries[name].path) > len(path) + 1 for name in names
+        ):
             return _trees.Restorer(self._load, False, tensor_for).restore(path)  # type: ignore[no-any-return]
         return {
             self._entries[name].path[-1]: tensor_for(name) if self._entries[name].dtype else self._load.value(name)
@@ -135,7 +145,11 @@ class OptimizerLoader:
     def _tensor_for(self, held: Held, slot: Slot, name: str, existing: Any, on_device: bool) -> torch.Tensor:
         load, stored = self._load, self._entries[name]
         like = load.materialised(slot.parameter)
-        if stored.shape and stored.shape != like.shape and optimizers.has_parameter_shaped_state(held.adapter.optimizer):
+        if (
+            stored.shape
+            and stored.shape != like.shape
+            and optimizers.has_parameter_shaped_state(held.adapter.optimizer)
+        ):
             load.conflict(f"{name} was saved with shape {list(stored.shape)}, but its parameter has {list(like.shape)}")
         if not (isinstance(existing, torch.Tensor) and load.can_reuse(stored, existing)):
             existing = allocate_like(like, stored, self._entries.get(slot.known.entry), on_device)
@@ -149,21 +163,31 @@ class OptimizerLoader:
         for name, tensor in wanted.items():
             if (stored := self._entries.get(name)) is None:
                 load.miss(name)
-            elif stored.shape != tensor.shape and (convert := held.adapter.regroup(slot.known.tensor, stored.shape, tensor.shape)):
+            elif stored.shape != tensor.shape and (
+                convert := held.adapter.regroup(slot.known.tensor, stored.shape, tensor.shape)
+            ):
                 load.into_converted(name, tensor, convert)
             else:
                 load.into(name, tensor)
         load.claimed.difference_update(name for name in names if name not in wanted)
-        return existing | {self._entries[name].path[-1]: load.value(name) for name in names if self._entries[name].dtype is None}
+        return existing | {
+            self._entries[name].path[-1]: load.value(name) for name in names if self._entries[name].dtype is None
+        }
 
     def _flattened_state(self, held: Held, slots: list[Slot], existing: State, on_device: bool) -> State:
         load, parameter = self._load, slots[0].parameter
-        saved = [{self._entries[name].path[len(path)]: name for name in names} for path, names in map(self._find, slots)]
+        saved = [
+            {self._entries[name].path[len(path)]: name for name in names} for path, names in map(self._find, slots)
+        ]
         if any(saved) and not optimizers.is_elementwise(held.adapter.optimizer):
-            load.conflict(f"the state of {slots[0].name} was saved for its own shape, and cannot be cut for a flat parameter")
+            load.conflict(
+                f"the state of {slots[0].name} was saved for its own shape, and cannot be cut for a flat parameter"
+            )
             return {}
         if odd := [slot.name for slot, items in zip(slots, saved, strict=True) if items.keys() != saved[0].keys()]:
-            load.conflict(f"{slots[0].name} and {odd[0]} share a flat parameter here, but were saved with different kinds of state")
+            load.conflict(
+                f"{slots[0].name} and {odd[0]} share a flat parameter here, but were saved with different kinds of state"
+            )
             return {}
         if not parameter.numel():
             return {}

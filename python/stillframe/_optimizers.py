@@ -57,14 +57,20 @@ class Held(NamedTuple):
         if slot.member is None:
             return False
         return not optimizers.is_elementwise(self.adapter.optimizer) or any(
-            value.dim() and value.shape != slot.parameter.shape if isinstance(value, torch.Tensor) else _trees.is_branch(value)
+            value.dim() and value.shape != slot.parameter.shape
+            if isinstance(value, torch.Tensor)
+            else _trees.is_branch(value)
             for value in values.values()
         )
 
 
 def _adapt(optimizer: Any) -> list[optimizers.Plain]:
     """One adapter for each optimizer that this one is made of."""
-    return torchrec.adapt(optimizer, _adapt) if torchrec.is_a(type(optimizer), "KeyedOptimizer") else [optimizers.adapt(optimizer)]
+    return (
+        torchrec.adapt(optimizer, _adapt)
+        if torchrec.is_a(type(optimizer), "KeyedOptimizer")
+        else [optimizers.adapt(optimizer)]
+    )
 
 
 class OptimizerState:
@@ -127,7 +133,10 @@ class OptimizerState:
     def other_path(self, held: Held) -> Path:
         """For what an optimizer saves beside its parameters' state."""
         # How many fused optimizers a rank has depends on the sharding plan.
-        index = sum(not earlier.adapter.fills_in_place for earlier in itertools.takewhile(lambda each: each is not held, self.held))
+        index = sum(
+            not earlier.adapter.fills_in_place
+            for earlier in itertools.takewhile(lambda each: each is not held, self.held)
+        )
         return RESERVED, "other", f"{name_of(self.path)}.{index}"
 
     def layout_paths(self, slot: Slot, rank: int) -> tuple[Path, Path]:
@@ -145,7 +154,13 @@ class OptimizerState:
                     continue
                 if not held.is_tied_to_layout(slot, values):
                     own = held.adapter.partitioned or slot.known.per_rank_key is not None
-                    _describe_state(out, self.state_path(slot, rank, slot.name), slot, values, (EXCLUSIVE if own else REPLICATED) | fence)
+                    _describe_state(
+                        out,
+                        self.state_path(slot, rank, slot.name),
+                        slot,
+                        values,
+                        (EXCLUSIVE if own else REPLICATED) | fence,
+                    )
                     continue
                 mark, private = self.layout_paths(slot, rank)
                 out.value(mark, True, REPLICATED)

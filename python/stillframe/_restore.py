@@ -39,7 +39,9 @@ def run_load(peers: _native.Peers, what: str, plan: Callable[[], Load]) -> Load:
         return load, load.prepare()
 
     load, fill = together(peers, f"preparing to load {what}", prepare)
-    load.findings = Findings(**json.loads(peers.consult(load.findings.to_json(), lambda every: Findings.merge(every).to_json())))
+    load.findings = Findings(
+        **json.loads(peers.consult(load.findings.to_json(), lambda every: Findings.merge(every).to_json()))
+    )
     load.findings.raise_unless_loadable(what, load.strict)
 
     def write() -> None:
@@ -58,7 +60,13 @@ class Restoration:
     """One call of `Checkpointer.restore`."""
 
     def __init__(
-        self, session: _native.Session, peers: _native.Peers, runtime: Runtime, plan: Callable[[Load], list[str]], strict: bool, cast: bool
+        self,
+        session: _native.Session,
+        peers: _native.Peers,
+        runtime: Runtime,
+        plan: Callable[[Load], list[str]],
+        strict: bool,
+        cast: bool,
     ) -> None:
         self._session, self._peers, self._runtime = session, peers, runtime
         self._plan, self._strict, self._cast = plan, strict, cast

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 
 from stillframe._dict_source import DictSource
-from stillframe._errors import CheckpointError, as_checkpoint_error
+from stillframe._errors import as_checkpoint_error
 from stillframe._gathering import Exchange
 from stillframe._getting import is_sharded
 from stillframe._layouts import Layouts
@@ -37,7 +37,10 @@ def _add_optimizers(source: DictSource, given: StateDict, optimizers: OptimizerS
             source.add_value(("optimizer", key), value)
         elif key.partition("_")[0] == "state":
             for name, values in value.items():
-                flat = all(type(item) is str and (hasattr(leaf, "dtype") or isinstance(leaf, int | float)) for item, leaf in values.items())
+                flat = all(
+                    type(item) is str and (hasattr(leaf, "dtype") or isinstance(leaf, int | float))
+                    for item, leaf in values.items()
+                )
                 for path, leaf in [((item,), leaf) for item, leaf in values.items()] if flat else [((), values)]:
                     source.add(("optimizer", key, name, *path), leaf)
         else:
@@ -47,7 +50,11 @@ def _add_optimizers(source: DictSource, given: StateDict, optimizers: OptimizerS
 
 
 def set_state(
-    module: nn.Module, given_optimizers: Sequence[Any], model_state: StateDict | None, optimizer_state: StateDict | None, options: StateDictOptions
+    module: nn.Module,
+    given_optimizers: Sequence[Any],
+    model_state: StateDict | None,
+    optimizer_state: StateDict | None,
+    options: StateDictOptions,
 ) -> _IncompatibleKeys:
     with as_checkpoint_error("loading the state dict"), paused_collection():
         layouts, directory = Layouts(), Directory()
@@ -65,7 +72,9 @@ def set_state(
             if optimizer_state:
                 _add_optimizers(source, optimizer_state, optimizers)
             # ZeRO's ranks each have a part of the state, and may now own another.
-            partial = not options.full_state_dict and any(held.adapter.partitioned and not held.adapter.fills_in_place for held in optimizers.held)
+            partial = not options.full_state_dict and any(
+                held.adapter.partitioned and not held.adapter.fills_in_place for held in optimizers.held
+            )
             return source.contents() if options.broadcast_from_rank0 or partial else None
 
         for contents in filter(None, exchange.together(read)):
@@ -74,7 +83,11 @@ def set_state(
 
         def plan() -> str:
             if model_state is not None:
-                frozen = [key for key, value in model.state.items() if isinstance(value, nn.Parameter) and not value.requires_grad]
+                frozen = [
+                    key
+                    for key, value in model.state.items()
+                    if isinstance(value, nn.Parameter) and not value.requires_grad
+                ]
                 model.restore(load, skip=set(frozen) if options.ignore_frozen_params else ())
                 load.expect_only_claimed("model")
             if optimizer_state is not None and optimizers.given:
@@ -88,5 +101,7 @@ def set_state(
         findings.raise_unless_loadable("the state dict", options.strict)
         load.prepare()()
         exchange.together(load.finish)
-    missing, unexpected = ([name[6:] for name in names if name.startswith("model.")] for names in (findings.missing, findings.unexpected))
+    missing, unexpected = (
+        [name[6:] for name in names if name.startswith("model.")] for names in (findings.missing, findings.unexpected)
+    )
     return _IncompatibleKeys(missing, unexpected)

@@ -19,7 +19,9 @@ def _listed(optimizers: Optimizers) -> list[Any]:
     return [optimizers] if hasattr(optimizers, "param_groups") else list(optimizers)  # type: ignore[arg-type]
 
 
-def get_model_state_dict(model: nn.Module, *, submodules: set[nn.Module] | None = None, options: Any = None) -> StateDict:
+def get_model_state_dict(
+    model: nn.Module, *, submodules: set[nn.Module] | None = None, options: Any = None
+) -> StateDict:
     """The model's state under the plain model's names."""
     return Getter(model, [], StateDictOptions.of(options)).get(True, submodules)[0]
 
@@ -43,13 +45,20 @@ def set_model_state_dict(model: nn.Module, model_state_dict: StateDict, *, optio
     return set_state(model, [], model_state_dict, None, StateDictOptions.of(options))
 
 
-def set_optimizer_state_dict(model: nn.Module, optimizers: Optimizers, optim_state_dict: StateDict, *, options: Any = None) -> None:
+def set_optimizer_state_dict(
+    model: nn.Module, optimizers: Optimizers, optim_state_dict: StateDict, *, options: Any = None
+) -> None:
     """Loads a full or sharded state dict that is keyed by names, or by positions as `Optimizer.state_dict` keys it."""
     set_state(model, _listed(optimizers), None, optim_state_dict, StateDictOptions.of(options))
 
 
 def set_state_dict(
-    model: nn.Module, optimizers: Optimizers, *, model_state_dict: StateDict, optim_state_dict: StateDict, options: Any = None
+    model: nn.Module,
+    optimizers: Optimizers,
+    *,
+    model_state_dict: StateDict,
+    optim_state_dict: StateDict,
+    options: Any = None,
 ) -> _IncompatibleKeys:
     """Loads both state dicts, or neither if one does not match."""
     return set_state(model, _listed(optimizers), model_state_dict, optim_state_dict, StateDictOptions.of(options))

@@ -55,12 +55,16 @@ def is_branch(value: Any) -> bool:
     if not isinstance(value, _SEQUENCES) or is_tensor(value):
         return False
     opens_mappings = isinstance(value, list)
-    return holds(value, lambda item: is_tensor(item) or (opens_mappings and _has_leaves(item)) or as_stateful(item) is not None)
+    return holds(
+        value, lambda item: is_tensor(item) or (opens_mappings and _has_leaves(item)) or as_stateful(item) is not None
+    )
 
 
 def _has_leaves(value: Any) -> bool:
     """Whether it is a mapping of which DCP would keep anything."""
-    return isinstance(value, Mapping) and holds(value, lambda item: isinstance(item, Mapping) and not all(isinstance(inner, Mapping) for inner in item.values()))
+    return isinstance(value, Mapping) and holds(
+        value, lambda item: isinstance(item, Mapping) and not all(isinstance(inner, Mapping) for inner in item.values())
+    )
 
 
 def _children(branch: Any) -> Iterable[tuple[Any, Any]]:
@@ -91,7 +95,9 @@ def describe(out: Sink, path: Path, root: Any, flags: int, anchor: str = "") -> 
             if not is_tensor(value) and (stateful := as_stateful(value)) is not None:
                 value = stateful.state_dict()
             # A mapping with no leaves would leave a hole in a list, on which DCP's converter fails.
-            if is_branch(value) and not (isinstance(at[-1], int) and isinstance(value, Mapping) and not _has_leaves(value)):
+            if is_branch(value) and not (
+                isinstance(at[-1], int) and isinstance(value, Mapping) and not _has_leaves(value)
+            ):
                 return _refilled(value, [(key, visit(step(at, value, key), child)) for key, child in _children(value)])
         # "a.b" and {"a": {"b": ...}} spell the same name.
         while name_of(at) in taken:
@@ -183,9 +189,13 @@ class Restorer:
             # DCP turns keys into strings and drops empty mappings. The live value knows better.
             keys = {str(key): key for key in live}
             children = [(keys.get(key, key), child) for key, child in children]
-            children += [(key, {}) for key, child in live.items() if str(key) not in skeleton and isinstance(child, Mapping)]
+            children += [
+                (key, {}) for key, child in live.items() if str(key) not in skeleton and isinstance(child, Mapping)
+            ]
             skeleton = live
-        result = _refilled(skeleton, [(key, self._node(child, _live_child(live, key), in_place)) for key, child in children])
+        result = _refilled(
+            skeleton, [(key, self._node(child, _live_child(live, key), in_place)) for key, child in children]
+        )
         return self._keep_container(live, result) if in_place else result
 
     def _leaf(self, name: str, live: Any, in_place: bool) -> Any:
@@ -206,7 +216,11 @@ class Restorer:
 
     def _keep_container(self, live: Any, saved: Any) -> Any:
         """Other code may hold the live dict or list."""
-        if isinstance(live, MutableMapping) and isinstance(saved, Mapping) and (type(live) is type(saved) or not _is_standard(live)):
+        if (
+            isinstance(live, MutableMapping)
+            and isinstance(saved, Mapping)
+            and (type(live) is type(saved) or not _is_standard(live))
+        ):
             self._load.then.append(lambda: replace_items(live, saved))
         elif type(live) is type(saved) is list:
             self._load.then.append(lambda: live.__setitem__(slice(None), saved))

@@ -52,14 +52,16 @@ Descriptor open_socket(const std::string& name, const Call& bind_or_connect) {
   sockaddr_un address{.sun_family = AF_UNIX};
   const size_t length = name.copy(&address.sun_path[1], sizeof(address.sun_path) - 1);
   const auto size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + length);
-  if (bind_or_connect(socket.get(), static_cast<const sockaddr*>(static_cast<const void*>(&address)), size) == 0) return socket;
+  if (bind_or_connect(socket.get(), static_cast<const sockaddr*>(static_cast<const void*>(&address)), size) == 0)
+    return socket;
   if (errno == EADDRINUSE || errno == ECONNREFUSED || errno == EINTR) return {};
   throw Error("cannot reach the keeper's socket: ", system_message());
 }
 
 }  // namespace
 
-Channel::Channel(Descriptor socket, Clock::duration send_timeout) : socket_(std::move(socket)), send_timeout_(send_timeout) {}
+Channel::Channel(Descriptor socket, Clock::duration send_timeout)
+    : socket_(std::move(socket)), send_timeout_(send_timeout) {}
 
 bool Channel::send(std::string_view message, const std::vector<int>& descriptors) {
   std::string frame;

@@ -24,9 +24,10 @@ struct Watch {
 };
 
 void await(const std::shared_ptr<Watch>& watch) {
-  watch->descriptor.async_wait(asio::posix::descriptor_base::wait_read, [watch](const boost::system::error_code& error) {
-    if (!error && watch->on_ready()) await(watch);
-  });
+  watch->descriptor.async_wait(asio::posix::descriptor_base::wait_read,
+                               [watch](const boost::system::error_code& error) {
+                                 if (!error && watch->on_ready()) await(watch);
+                               });
 }
 
 }  // namespace

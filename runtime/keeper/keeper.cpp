@@ -41,7 +41,8 @@ std::string lease_holder_name(const KeeperOptions& options) {
   std::error_code unknown;
   const std::string network = std::filesystem::read_symlink("/proc/self/ns/net", unknown);
   const std::string place = boot.empty() || unknown ? random_id() : boot + network;
-  return concat(host_name(), "-", hash_of(place + protocol::socket_name(options.folder, options.folder_id)).hex().substr(0, 16));
+  return concat(host_name(), "-",
+                hash_of(place + protocol::socket_name(options.folder, options.folder_id)).hex().substr(0, 16));
 }
 
 }  // namespace
@@ -50,7 +51,10 @@ Keeper::Keeper(const KeeperOptions& options, Descriptor listener)
     : listener_(std::move(listener)),
       folder_id_(options.folder_id),
       store_(std::make_shared<FileStore>(options.folder)),
-      log_(Log(options.log_level.empty() ? "" : store_->locate(concat("logs/keeper-", host_name(), "-", ::getpid(), ".jsonl")), options.log_level)
+      log_(Log(options.log_level.empty()
+                   ? ""
+                   : store_->locate(concat("logs/keeper-", host_name(), "-", ::getpid(), ".jsonl")),
+               options.log_level)
                .as("keeper", std::nullopt)),
       committer_(spawn_committer(*system_, store_, lease_holder_name(options), log_.as("committer", std::nullopt))),
       linger_until_(Clock::now() + kFirstTrainerWait) {
@@ -91,7 +95,8 @@ void Keeper::accept_trainer() {
   const Descriptor process(static_cast<int>(::syscall(SYS_pidfd_open, peer.pid, 0)));
   if (!process) return;
   loop_.while_readable(process.get(), [known = std::weak_ptr(trainer)] {
-    if (const TrainerPtr dead = known.lock()) ::shutdown(dead->channel->descriptor(), SHUT_RD);  // What it sent is still read.
+    if (const TrainerPtr dead = known.lock())
+      ::shutdown(dead->channel->descriptor(), SHUT_RD);  // What it sent is still read.
     return false;
   });
 }
@@ -99,7 +104,8 @@ void Keeper::accept_trainer() {
 bool Keeper::hear(const TrainerPtr& trainer) {
   bool open = false;
   try {
-    open = trainer->channel->receive([&](std::string_view bytes, Descriptors descriptors) { dispatch(trainer, bytes, std::move(descriptors)); });
+    open = trainer->channel->receive(
+        [&](std::string_view bytes, Descriptors descriptors) { dispatch(trainer, bytes, std::move(descriptors)); });
   } catch (const std::exception& error) {
     log_.write({Level::error, "dropped", concat("dropped a trainer: ", error.what())});
     trainer->channel->hang_up();
@@ -118,7 +124,8 @@ void Keeper::dispatch(const TrainerPtr& trainer, std::string_view bytes, Descrip
   ++trainer->heard;
   protocol::ToKeeper message = protocol::read_from_rank(bytes);
   if (trainer->gone) return;
-  if (std::holds_alternative<protocol::Hello>(message) != trainer->hello.launch.empty()) throw Error("it did not begin with one hello");
+  if (std::holds_alternative<protocol::Hello>(message) != trainer->hello.launch.empty())
+    throw Error("it did not begin with one hello");
   std::visit(
       [&]<class Message>(Message& content) {
         if constexpr (std::is_same_v<Message, protocol::Submit>) {
@@ -147,7 +154,9 @@ void Keeper::on(const TrainerPtr& trainer, const protocol::Hello& hello) {
   trainer->tell(protocol::Answer{trainer->heard});
 }
 
-void Keeper::on(const TrainerPtr& trainer, const protocol::Settle& /*settle*/) { settling_.push_back({trainer, trainer->heard, Clock::now()}); }
+void Keeper::on(const TrainerPtr& trainer, const protocol::Settle& /*settle*/) {
+  settling_.push_back({trainer, trainer->heard, Clock::now()});
+}
 
 void Keeper::on(const TrainerPtr& trainer, const protocol::TakeLead& /*take_lead*/) {
   launch_of(*trainer)->leads = true;
@@ -173,17 +182,18 @@ void Keeper::on(const TrainerPtr& trainer, protocol::Submit submit, Descriptors 
 void Keeper::write(const LaunchPtr& launch, const TrainerPtr& trainer, Held& held) {
   held.persisted = true;
   ++launch->writes;
-  request(trainer->persister, Persist{held.snapshot, held.buffer}, [this, launch, trainer, save = held.snapshot->save](const Reply<Persist>& reply) {
-    --launch->writes;
-    launch->new_receipts = true;
-    Held* written = trainer->find(save.number);
-    const bool discarded = written == nullptr;
-    if (reply.error && !discarded) written->persisted = false;
-    if (!reply.error && !discarded && trainer->hello.rank == 0) launch->awaited = save;
-    // Its files may have appeared after the committer cleared the save.
-    if (discarded && launch->leads) request(committer_, DiscardSave{save.id()}, [](const auto&) {});
-    trainer->tell(protocol::Written{save.number, reply.error_text()});
-  });
+  request(trainer->persister, Persist{held.snapshot, held.buffer},
+          [this, launch, trainer, save = held.snapshot->save](const Reply<Persist>& reply) {
+            --launch->writes;
+            launch->new_receipts = true;
+            Held* written = trainer->find(save.number);
+            const bool discarded = written == nullptr;
+            if (reply.error && !discarded) written->persisted = false;
+            if (!reply.error && !discarded && trainer->hello.rank == 0) launch->awaited = save;
+            // Its files may have appeared after the committer cleared the save.
+            if (discarded && launch->leads) request(committer_, DiscardSave{save.id()}, [](const auto&) {});
+            trainer->tell(protocol::Written{save.number, reply.error_text()});
+          });
 }
 
 void Keeper::on(const TrainerPtr& trainer, const protocol::Discard& discard) {
@@ -221,7 +231,8 @@ void Keeper::on(const TrainerPtr& trainer, const protocol::Leave& leave) {
   launch->died = true;
   log_.as("keeper", trainer->hello.rank).write({Level::warning, "died", "the trainer died"});
   // Each is told, since the dead rank may have been the one that served the job's store.
-  for (const TrainerPtr& other : launch->trainers) other->tell(protocol::Left{trainer->hello.rank, trainer->last_number, true});
+  for (const TrainerPtr& other : launch->trainers)
+    other->tell(protocol::Left{trainer->hello.rank, trainer->last_number, true});
 }
 
 void Keeper::rescue(const LaunchPtr& launch) {
@@ -238,38 +249,44 @@ void Keeper::rescue(const LaunchPtr& launch) {
 void Keeper::try_commit(const LaunchPtr& launch) {
   if (!launch->awaited || launch->commit_requested || !std::exchange(launch->new_receipts, false)) return;
   launch->commit_requested = true;
-  request(committer_, TryCommit{launch->awaited->id()}, [this, launch, number = launch->awaited->number](const Reply<TryCommit>& reply) {
-    launch->commit_requested = false;
-    if (!reply.value && !reply.error) return;
-    if (launch->awaited && launch->awaited->number == number) launch->awaited.reset();
-    if (reply.error) log_.as("committer", std::nullopt).write({Level::error, "failed", reply.error_text()});
-    if (const Trainer* spokesman = launch->spokesman()) spokesman->tell(protocol::Outcome{number, reply.error_text(), reply.value.value_or(0)});
-    request(committer_, EmptyTrash{}, [](const auto&) {});
-  });
+  request(committer_, TryCommit{launch->awaited->id()},
+          [this, launch, number = launch->awaited->number](const Reply<TryCommit>& reply) {
+            launch->commit_requested = false;
+            if (!reply.value && !reply.error) return;
+            if (launch->awaited && launch->awaited->number == number) launch->awaited.reset();
+            if (reply.error) log_.as("committer", std::nullopt).write({Level::error, "failed", reply.error_text()});
+            if (const Trainer* spokesman = launch->spokesman())
+              spokesman->tell(protocol::Outcome{number, reply.error_text(), reply.value.value_or(0)});
+            request(committer_, EmptyTrash{}, [](const auto&) {});
+          });
 }
 
 void Keeper::sweep(const LaunchPtr& launch) {
   swept_ = Clock::now();
   const bool closed = !launch->died || launch->has_every_rank();
-  request(committer_, Sweep{launch->hello.launch, closed && launch->leads, launch->hello.standalone}, [this, launch](const auto&) {
-    if (std::exchange(launch->phase, Phase::ended) == Phase::ended) return;
-    for (const TrainerPtr& trainer : launch->trainers) {
-      trainer->persister = {};
-      std::erase_if(trainer->slots, [&](const auto& slot) { return !launch->died || !slot.second.persisted; });
-    }
-    const bool holds_nothing = std::ranges::all_of(launch->trainers, [](const TrainerPtr& trainer) { return trainer->slots.empty(); });
-    const bool lingers = launch->died && !launch->hello.standalone && !holds_nothing;
-    // A job that was refused the folder must not cut short what an earlier one left.
-    if (lingers || launches_.size() == 1) linger_until_ = Clock::now() + to_duration(lingers ? launch->hello.linger_seconds : 0);
-    if (lingers) return;
-    launches_.remove(launch);
-    if (should_exit()) return;  // The trainers learn from the hang-up that the keeper is gone.
-    for (const TrainerPtr& trainer : launch->trainers) trainer->channel->hang_up();
-  });
+  request(committer_, Sweep{launch->hello.launch, closed && launch->leads, launch->hello.standalone},
+          [this, launch](const auto&) {
+            if (std::exchange(launch->phase, Phase::ended) == Phase::ended) return;
+            for (const TrainerPtr& trainer : launch->trainers) {
+              trainer->persister = {};
+              std::erase_if(trainer->slots, [&](const auto& slot) { return !launch->died || !slot.second.persisted; });
+            }
+            const bool holds_nothing =
+                std::ranges::all_of(launch->trainers, [](const TrainerPtr& trainer) { return trainer->slots.empty(); });
+            const bool lingers = launch->died && !launch->hello.standalone && !holds_nothing;
+            // A job that was refused the folder must not cut short what an earlier one left.
+            if (lingers || launches_.size() == 1)
+              linger_until_ = Clock::now() + to_duration(lingers ? launch->hello.linger_seconds : 0);
+            if (lingers) return;
+            launches_.remove(launch);
+            if (should_exit()) return;  // The trainers learn from the hang-up that the keeper is gone.
+            for (const TrainerPtr& trainer : launch->trainers) trainer->channel->hang_up();
+          });
 }
 
 void Keeper::advance(const LaunchPtr& launch) {
-  const bool dismissed = terminated_ && Clock::now() > *terminated_ + kGrace && launch->writes == 0 && requests_ == 0 && !launch->awaited;
+  const bool dismissed =
+      terminated_ && Clock::now() > *terminated_ + kGrace && launch->writes == 0 && requests_ == 0 && !launch->awaited;
   if (launch->phase == Phase::running && (launch->spokesman() == nullptr || dismissed)) {
     launch->phase = Phase::writing;
     if (launch->leads) request(committer_, WindDown{}, [](const auto&) {});
@@ -292,7 +309,9 @@ bool Keeper::answer_if_settled(const Waiter& waiter) {
     if (earlier->hello.launch == waiter.trainer->hello.launch) break;
     if (earlier->phase == Phase::ended) continue;
     if (earlier->phase != Phase::running || Clock::now() < waiter.since + kGrace) return false;
-    waiter.trainer->tell(protocol::Answer{waiter.message, concat("another job on this machine is using ", store_->locate(""), ". Stop or close it, or use another folder")});
+    waiter.trainer->tell(
+        protocol::Answer{waiter.message, concat("another job on this machine is using ", store_->locate(""),
+                                                ". Stop or close it, or use another folder")});
     return true;
   }
   waiter.trainer->tell(protocol::Answer{waiter.message});
@@ -300,7 +319,8 @@ bool Keeper::answer_if_settled(const Waiter& waiter) {
 }
 
 bool Keeper::should_exit() const {
-  const bool all_ended = std::ranges::all_of(launches_, [](const LaunchPtr& launch) { return launch->phase == Phase::ended; });
+  const bool all_ended =
+      std::ranges::all_of(launches_, [](const LaunchPtr& launch) { return launch->phase == Phase::ended; });
   return all_ended && requests_ == 0 && (terminated_ || (strangers_ == 0 && Clock::now() >= linger_until_));
 }
 
@@ -309,7 +329,8 @@ void Keeper::advance() {
   std::erase_if(settling_, [this](const Waiter& waiter) { return answer_if_settled(waiter); });
   if (should_exit()) return loop_.stop();
 
-  const bool lingering = std::ranges::all_of(launches_, [](const LaunchPtr& launch) { return launch->phase == Phase::ended; });
+  const bool lingering =
+      std::ranges::all_of(launches_, [](const LaunchPtr& launch) { return launch->phase == Phase::ended; });
   const bool awaits_other_nodes = std::ranges::any_of(launches_, [](const LaunchPtr& launch) {
     return launch->phase == Phase::running && launch->awaited && !launch->has_every_rank();
   });

@@ -48,7 +48,8 @@ struct Submit {
   std::string value_plan;
   std::vector<uint64_t> tensor_fingerprints;
   std::vector<uint64_t> value_fingerprints;
-  STILLFRAME_FIELDS(save, slot, buffer_bytes, durable, agreed, tensor_plan, value_plan, tensor_fingerprints, value_fingerprints)
+  STILLFRAME_FIELDS(save, slot, buffer_bytes, durable, agreed, tensor_plan, value_plan, tensor_fingerprints,
+                    value_fingerprints)
 };
 
 /// The save has failed.

@@ -86,7 +86,8 @@ struct Bulletin::Shared {
     store->add(prefix + "gone", 1);
     if (rank != 0 || !Patience{kFarewell}.poll([&] { return store->add(prefix + "gone", 0) == world_size; })) return;
     store->remove(prefix + "gone");
-    for (int64_t position = std::max<int64_t>(heard - kNoticesKept, 1); position <= heard; ++position) store->remove(notice_key(position));
+    for (int64_t position = std::max<int64_t>(heard - kNoticesKept, 1); position <= heard; ++position)
+      store->remove(notice_key(position));
   }
 };
 
@@ -129,17 +130,18 @@ void Bulletin::post(Notice notice) {
 }
 
 void Bulletin::vote(const std::string& ballot, int64_t value, OnVote on_vote) {
-  shared_->enqueue([shared = shared_.get(), key = concat(shared_->prefix, "ballot/", ballot), value, on_vote = std::move(on_vote)] {
-    shared->store->append(key, concat(shared->rank, " ", value, " "));
-    const auto count = static_cast<int>(shared->store->add(key + "/count", 1));
-    int64_t highest = value;
-    if (count == shared->world_size) {
-      for (const auto& [rank, vote] : shared->votes(key)) highest = std::max(highest, vote);
-      shared->store->remove(key);
-      shared->store->remove(key + "/count");
-    }
-    if (const auto notice = on_vote(count, highest)) shared->publish(*notice);
-  });
+  shared_->enqueue(
+      [shared = shared_.get(), key = concat(shared_->prefix, "ballot/", ballot), value, on_vote = std::move(on_vote)] {
+        shared->store->append(key, concat(shared->rank, " ", value, " "));
+        const auto count = static_cast<int>(shared->store->add(key + "/count", 1));
+        int64_t highest = value;
+        if (count == shared->world_size) {
+          for (const auto& [rank, vote] : shared->votes(key)) highest = std::max(highest, vote);
+          shared->store->remove(key);
+          shared->store->remove(key + "/count");
+        }
+        if (const auto notice = on_vote(count, highest)) shared->publish(*notice);
+      });
 }
 
 void Bulletin::post_absentees(const std::string& ballot, std::function<Notice(const std::vector<int>&)> make) {

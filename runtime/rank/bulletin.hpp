@@ -38,7 +38,8 @@ struct AllClosed {
 
 }  // namespace notice
 
-using Notice = std::variant<protocol::Outcome, protocol::Left, notice::Proposal, notice::Decision, notice::Refusal, notice::AllClosed>;
+using Notice = std::variant<protocol::Outcome, protocol::Left, notice::Proposal, notice::Decision, notice::Refusal,
+                            notice::AllClosed>;
 
 /// A log of notices in the job's store, which every rank reads in the same order. It works on threads
 /// of its own, and they sleep while nothing happens. No method waits for the store.

@@ -61,7 +61,8 @@ class C10dStore final : public JobStore {
       return call();
     } catch (const std::exception& error) {
       const std::string_view cause = error.what();
-      throw Error("the job's store is lost; rank 0 or its node may have died (", cause.substr(0, cause.find('\n')), ")");
+      throw Error("the job's store is lost; rank 0 or its node may have died (", cause.substr(0, cause.find('\n')),
+                  ")");
     }
   }
 
@@ -70,7 +71,8 @@ class C10dStore final : public JobStore {
 
 // torch renamed the call within the releases that stillframe supports.
 template <class Group>
-c10::intrusive_ptr<c10d::Work> all_to_all(Group& group, at::Tensor& received, at::Tensor& sent, Dims& receive_bytes, Dims& send_bytes) {
+c10::intrusive_ptr<c10d::Work> all_to_all(Group& group, at::Tensor& received, at::Tensor& sent, Dims& receive_bytes,
+                                          Dims& send_bytes) {
   if constexpr (requires { group.all_to_all_single(received, sent, receive_bytes, send_bytes); }) {
     return group.all_to_all_single(received, sent, receive_bytes, send_bytes);
   } else {
@@ -90,7 +92,8 @@ class C10dCollective final : public Collective {
     const c10::OptionalStreamGuard guard(tensors_->stream());
     const std::string length = std::to_string(mine.size());
     std::vector<int64_t> lengths;
-    for (const std::string& text : all_gather(length + std::string(kLengthBytes - length.size(), ' '), Dims(group_->getSize(), kLengthBytes))) {
+    for (const std::string& text :
+         all_gather(length + std::string(kLengthBytes - length.size(), ' '), Dims(group_->getSize(), kLengthBytes))) {
       lengths.push_back(std::stoll(text));
     }
     return all_gather(mine, lengths);
@@ -106,7 +109,8 @@ class C10dCollective final : public Collective {
     Flight& flight = flights_.at(round % 2);
     Dims send_bytes = reserve(flight.sent, plan.sends, round);
     Dims receive_bytes = reserve(flight.received, plan.receives, round);
-    for_each_transfer(flight.sent, plan.sends, round, [](const Strided& live, const Strided& packed) { copy(packed, live); });
+    for_each_transfer(flight.sent, plan.sends, round,
+                      [](const Strided& live, const Strided& packed) { copy(packed, live); });
     flight.work = all_to_all(*group_, flight.received, flight.sent, receive_bytes, send_bytes);
   }
 
@@ -114,7 +118,8 @@ class C10dCollective final : public Collective {
     const c10::OptionalStreamGuard guard(tensors_->stream());
     const Flight& flight = flights_.at(round % 2);
     flight.work->wait();
-    for_each_transfer(flight.received, plan.receives, round, [](const Strided& live, const Strided& packed) { copy(live, packed); });
+    for_each_transfer(flight.received, plan.receives, round,
+                      [](const Strided& live, const Strided& packed) { copy(live, packed); });
   }
 
  private:
@@ -127,12 +132,15 @@ class C10dCollective final : public Collective {
     c10::intrusive_ptr<c10d::Work> work;
   };
 
-  at::Tensor bytes_on_wire(int64_t bytes) const { return at::empty({bytes}, at::TensorOptions(c10::kByte).device(wire_)); }
+  at::Tensor bytes_on_wire(int64_t bytes) const {
+    return at::empty({bytes}, at::TensorOptions(c10::kByte).device(wire_));
+  }
   Strided view_of(const Transfer& transfer) const { return (*tensors_)[transfer.tensor].narrow(transfer.box); }
 
   std::vector<std::string> all_gather(std::string mine, Dims lengths) {
     Dims copies(lengths.size(), std::ssize(mine));
-    at::Tensor sent = Strided{mine.data(), {std::ssize(mine)}, {1}}.tensor(false).to(wire_).repeat({std::ssize(lengths)});
+    at::Tensor sent =
+        Strided{mine.data(), {std::ssize(mine)}, {1}}.tensor(false).to(wire_).repeat({std::ssize(lengths)});
     at::Tensor received = bytes_on_wire(std::reduce(lengths.begin(), lengths.end()));
     all_to_all(*group_, received, sent, lengths, copies)->wait();
     received = received.cpu();
@@ -147,7 +155,8 @@ class C10dCollective final : public Collective {
   // Sizes a buffer for one round, and returns each peer's share of it.
   Dims reserve(at::Tensor& buffer, const Queues& queues, size_t round) const {
     Dims shares;
-    for (const auto& buckets : queues) shares.push_back(round < buckets.size() ? static_cast<int64_t>(buckets[round].bytes) : 0);
+    for (const auto& buckets : queues)
+      shares.push_back(round < buckets.size() ? static_cast<int64_t>(buckets[round].bytes) : 0);
     const int64_t bytes = std::reduce(shares.begin(), shares.end());
     if (!buffer.defined() || std::cmp_less(buffer.storage().nbytes(), bytes)) {
       buffer.reset();
@@ -180,9 +189,12 @@ class C10dCollective final : public Collective {
 
 }  // namespace
 
-std::unique_ptr<JobStore> make_job_store(c10::intrusive_ptr<c10d::Store> store) { return std::make_unique<C10dStore>(std::move(store)); }
+std::unique_ptr<JobStore> make_job_store(c10::intrusive_ptr<c10d::Store> store) {
+  return std::make_unique<C10dStore>(std::move(store));
+}
 
-std::shared_ptr<Collective> make_collective(c10::intrusive_ptr<c10d::ProcessGroup> group, c10::Device wire, std::shared_ptr<TorchTensors> tensors) {
+std::shared_ptr<Collective> make_collective(c10::intrusive_ptr<c10d::ProcessGroup> group, c10::Device wire,
+                                            std::shared_ptr<TorchTensors> tensors) {
   return std::make_shared<C10dCollective>(std::move(group), wire, std::move(tensors));
 }
 

@@ -16,6 +16,7 @@ namespace stillframe {
 std::unique_ptr<JobStore> make_job_store(c10::intrusive_ptr<c10d::Store> store);
 
 /// Buckets live on `wire`: the accelerator for NCCL, the CPU for gloo. A null group is a job of one rank.
-std::shared_ptr<Collective> make_collective(c10::intrusive_ptr<c10d::ProcessGroup> group, c10::Device wire, std::shared_ptr<TorchTensors> tensors);
+std::shared_ptr<Collective> make_collective(c10::intrusive_ptr<c10d::ProcessGroup> group, c10::Device wire,
+                                            std::shared_ptr<TorchTensors> tensors);
 
 }  // namespace stillframe

@@ -19,7 +19,8 @@ std::string round_ballot(int64_t round) { return concat("round/", round); }
 
 }  // namespace
 
-Coordinator::Coordinator(Peers& peers, EventLoop& loop, const Config& config, Log log, std::function<void(int64_t)> on_failure)
+Coordinator::Coordinator(Peers& peers, EventLoop& loop, const Config& config, Log log,
+                         std::function<void(int64_t)> on_failure)
     : peers_(&peers),
       loop_(&loop),
       log_(std::move(log)),
@@ -47,11 +48,13 @@ Coordinator::Coordinator(Peers& peers, EventLoop& loop, const Config& config, Lo
 Due Coordinator::next_call(int64_t step) {
   Lock lock(mutex_);
   if (!schedule_.has_trigger()) {
-    throw Error("maybe_save has nothing to follow. Set save.every_steps, save.every_minutes, save.on_signals or "
-                "snapshot.every_steps in the configuration, or call save(step)");
+    throw Error(
+        "maybe_save has nothing to follow. Set save.every_steps, save.every_minutes, save.on_signals or "
+        "snapshot.every_steps in the configuration, or call save(step)");
   }
   if (signals_) take_signal();
-  if (peers_->rank() == 0 && schedule_.timer_ran_out(Clock::now()) && schedule_.propose(Reason::timer)) bulletin_.post(notice::Proposal{Reason::timer});
+  if (peers_->rank() == 0 && schedule_.timer_ran_out(Clock::now()) && schedule_.propose(Reason::timer))
+    bulletin_.post(notice::Proposal{Reason::timer});
   await_decisions(lock);
   Due due = schedule_.next_call(step);
   if (due.stop) pending_signal_ = 0;
@@ -64,27 +67,31 @@ void Coordinator::await_decisions(Lock& lock) {
   const auto reason = schedule_.undecided();
   if (!reason) return;
   const Patience& usual = peers_->patience();
-  const Patience patience = usual.lasting(reason == Reason::stop ? std::min<Clock::duration>(usual.timeout, kStopVoteWait) : usual.timeout);
+  const Patience patience =
+      usual.lasting(reason == Reason::stop ? std::min<Clock::duration>(usual.timeout, kStopVoteWait) : usual.timeout);
   patience.wait(changed_, lock, [&] { return !schedule_.undecided() || !absence().empty(); });
   const auto stuck = schedule_.undecided();
   if (!stuck) return;
   if (absence().empty()) {
-    bulletin_.post_absentees(round_ballot(schedule_.round_of(*stuck)), [number = ledger_.last_number()](const std::vector<int>& absent) {
-      return protocol::Left{absent.empty() ? 0 : absent.front(), number, true};
-    });
+    bulletin_.post_absentees(round_ballot(schedule_.round_of(*stuck)),
+                             [number = ledger_.last_number()](const std::vector<int>& absent) {
+                               return protocol::Left{absent.empty() ? 0 : absent.front(), number, true};
+                             });
     patience.lasting(kDeadlineGrace).wait(changed_, lock, [&] { return !absence().empty(); });
     if (absence().empty()) store_lost_ = "the job's store does not answer; rank 0 or its node may be stopped";
   }
   schedule_.drop_undecided();
   const bool others_finished = left_ && !left_->died;
-  if (stuck != Reason::failure && !others_finished) throw Error("the ranks cannot agree on a step to save: ", absence());
+  if (stuck != Reason::failure && !others_finished)
+    throw Error("the ranks cannot agree on a step to save: ", absence());
 }
 
 Coordinator::Started Coordinator::begin(int64_t step, bool durable) {
   const auto now = Clock::now();
   Lock lock(mutex_);
   const auto capturing = [](const Save& save) { return save.capturing; };
-  if (!durable && !ledger_.where(capturing).empty() && schedule_.propose(Reason::put_off)) bulletin_.post(notice::Proposal{Reason::put_off});
+  if (!durable && !ledger_.where(capturing).empty() && schedule_.propose(Reason::put_off))
+    bulletin_.post(notice::Proposal{Reason::put_off});
   const auto blocks = [&](const Save& save) { return save.capturing || (durable && save.durable && !save.outcome); };
   patience_.wait(changed_, lock, [&] { return ledger_.where(blocks).empty() && ledger_.free_slot(); });
   const auto slot = ledger_.where(capturing).empty() ? ledger_.free_slot() : std::nullopt;
@@ -96,7 +103,8 @@ Coordinator::Started Coordinator::begin(int64_t step, bool durable) {
   if (!std::exchange(watching_deadlines_, true)) loop_->after(kDeadlineTick, [this] { watch_deadlines(); });
   fail_what_cannot_end();
   if (!slot) {
-    save->capture_error = "no buffer became free within " + peers_->patience().in_words() + ": an earlier write is stuck";
+    save->capture_error =
+        "no buffer became free within " + peers_->patience().in_words() + ": an earlier write is stuck";
     fail_everywhere(save->number, save->capture_error);
     return {save, std::nullopt};
   }
@@ -110,12 +118,14 @@ void Coordinator::refuse(const SavePtr& save, const std::string& cause) {
   save->capturing = false;
   save->capture_error = cause;
   fail_everywhere(save->number, cause);
-  bulletin_.vote(concat("refused/", save->number), 0, [number = save->number, all = peers_->world_size()](int count, int64_t) {
-    return count == all ? std::optional<Notice>(notice::Refusal{number, true}) : std::nullopt;
-  });
+  bulletin_.vote(concat("refused/", save->number), 0,
+                 [number = save->number, all = peers_->world_size()](int count, int64_t) {
+                   return count == all ? std::optional<Notice>(notice::Refusal{number, true}) : std::nullopt;
+                 });
   // Raising alone would strand the others in their next collective.
   const auto decided = [&] { return (save->all_refused && save->outcome) || !store_lost_.empty(); };
-  if (!patience_.lasting(kDeadlineGrace).wait(changed_, lock, decided)) bulletin_.post(notice::Refusal{save->number, false});
+  if (!patience_.lasting(kDeadlineGrace).wait(changed_, lock, decided))
+    bulletin_.post(notice::Refusal{save->number, false});
   patience_.wait(changed_, lock, decided);
   if (save->all_refused == true) raise(*save);
 }
@@ -163,13 +173,16 @@ void Coordinator::await_capture(const SavePtr& save) {
 
 void Coordinator::await_outcome(const SavePtr& save) {
   Lock lock(mutex_);
-  if (!patience_.wait(changed_, lock, [&] { return save->outcome.has_value(); })) conclude({save->number, "it did not end within " + peers_->patience().in_words()});
+  if (!patience_.wait(changed_, lock, [&] { return save->outcome.has_value(); }))
+    conclude({save->number, "it did not end within " + peers_->patience().in_words()});
   if (save->failed()) raise(*save);
 }
 
 void Coordinator::await_quiet(bool captures_only) {
   Lock lock(mutex_);
-  const auto under_way = [&](const Save& save) { return save.capturing || (!captures_only && save.durable && !save.outcome); };
+  const auto under_way = [&](const Save& save) {
+    return save.capturing || (!captures_only && save.durable && !save.outcome);
+  };
   patience_.wait(changed_, lock, [&] { return ledger_.where(under_way).empty(); });
 }
 
@@ -180,7 +193,9 @@ bool Coordinator::is_done(const SavePtr& save) {
 
 void Coordinator::report_failures(int64_t up_to, bool durable_only) {
   const Lock lock(mutex_);
-  const auto unseen = ledger_.where([&](const Save& save) { return save.failed() && !save.reported && save.number <= up_to && (save.durable || !durable_only); });
+  const auto unseen = ledger_.where([&](const Save& save) {
+    return save.failed() && !save.reported && save.number <= up_to && (save.durable || !durable_only);
+  });
   for (const SavePtr& save : unseen) save->reported = true;
   if (!unseen.empty()) raise(*unseen.front());
 }
@@ -196,7 +211,9 @@ bool Coordinator::leave(bool died) {
       return count == 1 ? std::optional<Notice>(left) : std::nullopt;
     });
     const auto hopeless = [&] { return (left_ && left_->died) || !store_lost_.empty(); };
-    patience_.lasting(std::min<Clock::duration>(kCloseWait, peers_->patience().timeout)).wait(changed_, lock, [&] { return all_closed_ || hopeless(); });
+    patience_.lasting(std::min<Clock::duration>(kCloseWait, peers_->patience().timeout)).wait(changed_, lock, [&] {
+      return all_closed_ || hopeless();
+    });
   }
   if (!all_closed_) bulletin_.post(protocol::Left{left.rank, left.last_number, died, true});
   return all_closed_;
@@ -261,7 +278,9 @@ void Coordinator::on_keeper_message(const protocol::ToRank& message) {
 
 void Coordinator::on_keeper_lost() {
   const Lock lock(mutex_);
-  const auto needs_it = [&](const Save& save) { return save.writing || (peers_->rank() == 0 && save.durable && !save.capturing && !save.outcome); };
+  const auto needs_it = [&](const Save& save) {
+    return save.writing || (peers_->rank() == 0 && save.durable && !save.capturing && !save.outcome);
+  };
   for (const SavePtr& save : ledger_.where(needs_it)) {
     save->writing = false;
     fail_everywhere(save->number, "the keeper process died. The next save starts another");
@@ -278,7 +297,8 @@ void Coordinator::on(int64_t position, const protocol::Outcome& outcome) {
   open_round(position, Reason::failure, outcome.number);
 }
 
-void Coordinator::on(int64_t /*position*/, const protocol::Left& left) {
+void Coordinator::on(int64_t position, const protocol::Left& left) {
+  death_announced_ |= left.died && position != 0;
   if (left.rank == peers_->rank() && leaving_) return;
   if (!left_ || (left.died && !left_->died)) left_ = left;
   if (left.died) peers_->give_up(absence());
@@ -287,10 +307,13 @@ void Coordinator::on(int64_t /*position*/, const protocol::Left& left) {
 
 void Coordinator::on(int64_t position, const notice::Proposal& proposal) { open_round(position, proposal.reason); }
 
-void Coordinator::on(int64_t /*position*/, const notice::Decision& decision) { schedule_.decide(decision.round, decision.call); }
+void Coordinator::on(int64_t /*position*/, const notice::Decision& decision) {
+  schedule_.decide(decision.round, decision.call);
+}
 
 void Coordinator::on(int64_t /*position*/, const notice::Refusal& refusal) {
-  if (const SavePtr save = ledger_.find(refusal.number); save && !save->all_refused) save->all_refused = refusal.unanimous;
+  if (const SavePtr save = ledger_.find(refusal.number); save && !save->all_refused)
+    save->all_refused = refusal.unanimous;
 }
 
 void Coordinator::on(int64_t /*position*/, const notice::AllClosed& /*closed*/) { all_closed_ = true; }
@@ -310,7 +333,8 @@ void Coordinator::take_signal() {
   if (number != SIGTERM) return;
   // torchrun also sends it when a peer has died. No save can follow then, and the trainer may be stuck
   // in a collective.
-  for (const Clock::duration delay : {Clock::duration(kDeadlineGrace), Clock::duration(kStopVoteWait + (2 * kDeadlineGrace))}) {
+  for (const Clock::duration delay :
+       {Clock::duration(kDeadlineGrace), Clock::duration(kStopVoteWait + (2 * kDeadlineGrace))}) {
     loop_->after(delay, [this, patient = delay < kStopVoteWait] {
       const Lock lock(mutex_);
       const bool hopeless = (left_ && left_->died) || (!patient && schedule_.undecided() == Reason::stop);
@@ -321,9 +345,10 @@ void Coordinator::take_signal() {
 
 void Coordinator::open_round(int64_t position, Reason reason, int64_t failed_number) {
   if (!schedule_.open_round(position, reason, failed_number)) return;
-  bulletin_.vote(round_ballot(position), schedule_.calls(), [position, all = peers_->world_size()](int count, int64_t highest) {
-    return count == all ? std::optional<Notice>(notice::Decision{position, highest + 1}) : std::nullopt;
-  });
+  bulletin_.vote(round_ballot(position), schedule_.calls(),
+                 [position, all = peers_->world_size()](int count, int64_t highest) {
+                   return count == all ? std::optional<Notice>(notice::Decision{position, highest + 1}) : std::nullopt;
+                 });
 }
 
 void Coordinator::conclude(const protocol::Outcome& outcome) {
@@ -335,14 +360,19 @@ void Coordinator::conclude(const protocol::Outcome& outcome) {
 void Coordinator::record_outcome(Save& save, const protocol::Outcome& outcome) {
   Event event{Level::error, "failed", "", save.step};
   if (save.failed()) {
-    event.message = save.failure = concat(save.durable ? "step " : "the snapshot of step ", save.step, " was not saved: ", outcome.error, ".",
-                                          intact_step_ ? concat(" Step ", *intact_step_, " is intact.") : "");
+    event.message = save.failure =
+        concat(save.durable ? "step " : "the snapshot of step ", save.step, " was not saved: ", outcome.error, ".",
+               intact_step_ ? concat(" Step ", *intact_step_, " is intact.") : "");
   } else if (save.durable) {
     intact_step_ = save.step;
     const double seconds = seconds_since(save.started);
-    event = {Level::info, "saved",
-             concat("saved step ", save.step, ": ", format_transfer(outcome.bytes, seconds), "; training waited ", format_seconds(save.stall_seconds)),
-             save.step, outcome.bytes, seconds};
+    event = {Level::info,
+             "saved",
+             concat("saved step ", save.step, ": ", format_transfer(outcome.bytes, seconds), "; training waited ",
+                    format_seconds(save.stall_seconds)),
+             save.step,
+             outcome.bytes,
+             seconds};
   } else {
     return;
   }
@@ -350,7 +380,8 @@ void Coordinator::record_outcome(Save& save, const protocol::Outcome& outcome) {
 }
 
 void Coordinator::fail_everywhere(int64_t number, const std::string& cause) {
-  const protocol::Outcome outcome{number, peers_->world_size() == 1 ? cause : concat("rank ", peers_->rank(), ": ", cause)};
+  const protocol::Outcome outcome{number,
+                                  peers_->world_size() == 1 ? cause : concat("rank ", peers_->rank(), ": ", cause)};
   store_lost_.empty() ? bulletin_.post(outcome) : conclude(outcome);
 }
 
@@ -359,16 +390,17 @@ void Coordinator::fail_what_cannot_end() {
     if (save.outcome || (leaving_ && !save.durable)) return false;
     // Rank 0 hears of the commit from its keeper, so only a save that lacks a rank is lost to it.
     if (!store_lost_.empty() && (peers_->rank() != 0 || !save.durable)) return true;
-    return left_ && (save.number > left_->last_number || (left_->died && !save.durable));
+    return left_ && (save.number > left_->last_number || (death_announced_ && !save.durable));
   };
   for (const SavePtr& save : ledger_.where(doomed)) conclude({save->number, absence()});
 }
 
 void Coordinator::vote_finished(const Save& save) {
   // For a durable save the votes only tell who is late. Its outcome comes from the committer.
-  bulletin_.vote(finished_ballot(save.number), 0, [number = save.number, needed = save.durable ? 0 : peers_->world_size()](int count, int64_t) {
-    return count == needed ? std::optional<Notice>(protocol::Outcome{number}) : std::nullopt;
-  });
+  bulletin_.vote(finished_ballot(save.number), 0,
+                 [number = save.number, needed = save.durable ? 0 : peers_->world_size()](int count, int64_t) {
+                   return count == needed ? std::optional<Notice>(protocol::Outcome{number}) : std::nullopt;
+                 });
 }
 
 void Coordinator::watch_deadlines() {
@@ -382,10 +414,13 @@ void Coordinator::watch_deadlines() {
       conclude({save->number, "the job's store did not answer" + limit + "; rank 0 or its node may be stopped"});
     } else if (age > patience.timeout && !std::exchange(save->overdue, true)) {
       const std::vector<int> self = save->busy() ? std::vector{peers_->rank()} : std::vector<int>();
-      bulletin_.post_absentees(finished_ballot(save->number), [number = save->number, limit, self](const std::vector<int>& absent) {
-        const std::vector<int>& late = absent.empty() ? self : absent;
-        return protocol::Outcome{number, (late.empty() ? "rank 0 did not report a commit" : format_ranks(late) + " did not finish it") + limit};
-      });
+      bulletin_.post_absentees(
+          finished_ballot(save->number), [number = save->number, limit, self](const std::vector<int>& absent) {
+            const std::vector<int>& late = absent.empty() ? self : absent;
+            return protocol::Outcome{
+                number,
+                (late.empty() ? "rank 0 did not report a commit" : format_ranks(late) + " did not finish it") + limit};
+          });
     }
   }
   watching_deadlines_ = !open.empty();

@@ -19,7 +19,8 @@ class Coordinator : Immovable {
   };
 
   /// `on_failure` tells the keeper about a failed save. `loop` must stop before this is destroyed.
-  Coordinator(Peers& peers, EventLoop& loop, const Config& config, Log log, std::function<void(int64_t number)> on_failure);
+  Coordinator(Peers& peers, EventLoop& loop, const Config& config, Log log,
+              std::function<void(int64_t number)> on_failure);
 
   // For the trainer.
   Due next_call(int64_t step);
@@ -93,6 +94,8 @@ class Coordinator : Immovable {
   Schedule schedule_;
   /// The rank whose leaving ended this launch's saves.
   std::optional<protocol::Left> left_;
+  /// A death is on the bulletin, after any snapshot that the dead rank saw succeed.
+  bool death_announced_ = false;
   std::string store_lost_;
   std::optional<int64_t> intact_step_;
   bool watching_deadlines_ = false;

@@ -12,11 +12,14 @@ Crew::Crew(std::shared_ptr<Device> device, const Config& config, const std::stri
       offloader(spawn_offloader(*system, std::move(device), config.device_bytes, log.as("offloader", rank))),
       gatherer(spawn_gatherer(*system, log.as("gatherer", rank))) {}
 
-void Crew::fill(std::shared_ptr<Checkpoint> checkpoint, std::vector<Wanted> wanted, std::shared_ptr<Tensors> tensors, const Patience& patience) const {
+void Crew::fill(std::shared_ptr<Checkpoint> checkpoint, std::vector<Wanted> wanted, std::shared_ptr<Tensors> tensors,
+                const Patience& patience) const {
   const auto cancelled = std::make_shared<std::atomic<bool>>(false);
   try {
-    patience.get(offloader.ask(Fill{std::move(checkpoint), std::make_shared<const std::vector<Wanted>>(std::move(wanted)), std::move(tensors), cancelled}),
-                 "reading the checkpoint");
+    patience.get(
+        offloader.ask(Fill{std::move(checkpoint), std::make_shared<const std::vector<Wanted>>(std::move(wanted)),
+                           std::move(tensors), cancelled}),
+        "reading the checkpoint");
   } catch (...) {
     *cancelled = true;
     throw;

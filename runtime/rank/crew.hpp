@@ -13,7 +13,8 @@ struct Crew : Immovable {
   /// With an empty `log_path` there is no log file.
   Crew(std::shared_ptr<Device> device, const Config& config, const std::string& log_path, int rank);
 
-  void fill(std::shared_ptr<Checkpoint> checkpoint, std::vector<Wanted> wanted, std::shared_ptr<Tensors> tensors, const Patience& patience) const;
+  void fill(std::shared_ptr<Checkpoint> checkpoint, std::vector<Wanted> wanted, std::shared_ptr<Tensors> tensors,
+            const Patience& patience) const;
 
   Log log;
   std::shared_ptr<caf::actor_system> system = make_actor_system();

@@ -91,6 +91,8 @@ std::shared_ptr<void> tolerate_graph_capture() {
   return {nullptr, [exchange_mode, mode](void*) mutable { exchange_mode(&mode); }};
 }
 
-bool simulate_memory_pressure() { return kRegistered ? callback_registry()->Create("stillframe")->Execute() : GiveBack().Execute(); }
+bool simulate_memory_pressure() {
+  return kRegistered ? callback_registry()->Create("stillframe")->Execute() : GiveBack().Execute();
+}
 
 }  // namespace stillframe::cuda

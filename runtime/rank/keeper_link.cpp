@@ -14,7 +14,8 @@ void start_keeper(const std::string& executable, const KeeperOptions& options, c
   posix_spawn_file_actions_init(&files);
   posix_spawn_file_actions_adddup2(&files, listener.get(), protocol::kListenerDescriptor);
   // An inherited pipe would keep whoever reads the job's output waiting for the keeper.
-  for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) posix_spawn_file_actions_addopen(&files, fd, "/dev/null", O_RDWR, 0);
+  for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO})
+    posix_spawn_file_actions_addopen(&files, fd, "/dev/null", O_RDWR, 0);
   posix_spawn_file_actions_addclosefrom_np(&files, protocol::kListenerDescriptor + 1);
   posix_spawn_file_actions_addchdir_np(&files, "/");
   posix_spawnattr_t attributes;
@@ -38,8 +39,9 @@ void start_keeper(const std::string& executable, const KeeperOptions& options, c
 
 }  // namespace
 
-std::shared_ptr<KeeperLink> KeeperLink::join(EventLoop& loop, const std::string& executable, const KeeperOptions& options,
-                                             const protocol::Hello& hello, const Patience& patience, const Callbacks& callbacks) {
+std::shared_ptr<KeeperLink> KeeperLink::join(EventLoop& loop, const std::string& executable,
+                                             const KeeperOptions& options, const protocol::Hello& hello,
+                                             const Patience& patience, const Callbacks& callbacks) {
   const std::string name = protocol::socket_name(options.folder, options.folder_id);
   std::shared_ptr<KeeperLink> link;
   // A keeper that is just exiting drops the connection, and the next attempt starts a new one.
@@ -48,7 +50,8 @@ std::shared_ptr<KeeperLink> KeeperLink::join(EventLoop& loop, const std::string&
     if (const Descriptor listener = listen_at(name)) start_keeper(executable, options, listener);
     Descriptor socket = connect_to(name);
     if (!socket) return false;
-    if (!identify_peer(socket.get()).same_user) throw Error("another user's process has taken the keeper's socket for ", options.folder);
+    if (!identify_peer(socket.get()).same_user)
+      throw Error("another user's process has taken the keeper's socket for ", options.folder);
     link = std::make_shared<KeeperLink>(std::move(socket), patience);
     loop.while_readable(link->channel_.descriptor(), [link, callbacks] { return link->hear(callbacks); });
     return link->greet(hello, patience);
@@ -61,18 +64,22 @@ KeeperLink::KeeperLink(Descriptor socket, const Patience& patience) : channel_(s
 
 bool KeeperLink::greet(const protocol::Hello& hello, const Patience& patience) {
   std::unique_lock lock(mutex_);
-  if (!patience.wait(changed_, lock, [&] { return greeting_ || lost_; })) throw Error("the keeper did not answer within ", patience.in_words());
+  if (!patience.wait(changed_, lock, [&] { return greeting_ || lost_; }))
+    throw Error("the keeper did not answer within ", patience.in_words());
   if (!greeting_) return false;
   if (*greeting_ != protocol::greeting()) {
     hang_up();
-    throw Error("the folder's keeper on this machine is of another version (", greeting_->substr(0, 100), "; this is ", protocol::greeting(),
-                "). Wait until it exits, or send its `stillframe keeper` process SIGTERM, which lets it end its writes");
+    throw Error(
+        "the folder's keeper on this machine is of another version (", greeting_->substr(0, 100), "; this is ",
+        protocol::greeting(),
+        "). Wait until it exits, or send its `stillframe keeper` process SIGTERM, which lets it end its writes");
   }
   lock.unlock();
   channel_.send(protocol::greeting());
   const int64_t message = tell(hello);
   lock.lock();
-  if (!patience.wait(changed_, lock, [&] { return answers_.contains(message) || lost_; })) throw Error("the keeper did not answer within ", patience.in_words());
+  if (!patience.wait(changed_, lock, [&] { return answers_.contains(message) || lost_; }))
+    throw Error("the keeper did not answer within ", patience.in_words());
   joined_ = !lost_;
   return joined_;
 }
@@ -117,10 +124,12 @@ int64_t KeeperLink::tell(const protocol::ToKeeper& message, const std::vector<in
   return channel_.send(protocol::write(message), descriptors) ? ++sent_ : 0;
 }
 
-KeeperLink::Answered KeeperLink::ask(const protocol::ToKeeper& message, const Patience& patience, std::string_view activity) {
+KeeperLink::Answered KeeperLink::ask(const protocol::ToKeeper& message, const Patience& patience,
+                                     std::string_view activity) {
   const int64_t count = tell(message);
   std::unique_lock lock(mutex_);
-  if (!patience.wait(changed_, lock, [&] { return answers_.contains(count) || lost_; })) throw Error(activity, " did not end within ", patience.in_words());
+  if (!patience.wait(changed_, lock, [&] { return answers_.contains(count) || lost_; }))
+    throw Error(activity, " did not end within ", patience.in_words());
   auto found = answers_.extract(count);
   if (found.empty()) throw Error("the keeper process died during ", activity);
   if (!found.mapped().answer.error.empty()) throw Error(found.mapped().answer.error);

@@ -27,7 +27,8 @@ class KeeperLink : Immovable {
 
   /// The callbacks run on `loop`.
   static std::shared_ptr<KeeperLink> join(EventLoop& loop, const std::string& executable, const KeeperOptions& options,
-                                          const protocol::Hello& hello, const Patience& patience, const Callbacks& callbacks);
+                                          const protocol::Hello& hello, const Patience& patience,
+                                          const Callbacks& callbacks);
   KeeperLink(Descriptor socket, const Patience& patience);
 
   bool lost();

@@ -20,7 +20,9 @@ struct Patience {
   std::function<void()> check_interrupt = [] {};
 
   Patience lasting(Clock::duration other) const { return {other, check_interrupt}; }
-  std::string in_words() const { return format_seconds(std::chrono::duration<double>(timeout).count()) + " (timeout_seconds)"; }
+  std::string in_words() const {
+    return format_seconds(std::chrono::duration<double>(timeout).count()) + " (timeout_seconds)";
+  }
 
   /// False if the deadline came first.
   template <class Ready>

@@ -63,12 +63,16 @@ void Peers::welcome_all() {
       const std::string nonce = store_->has(hello_key(rank)) ? store_->get(hello_key(rank)) : answered;
       if (nonce != std::exchange(answered, nonce)) store_->set(welcome_key(nonce), launch_);
     }
-    std::erase_if(waiting, [&](const auto& entry) { return !entry.second.empty() && store_->has(key(concat("joined/", entry.first))); });
+    std::erase_if(waiting, [&](const auto& entry) {
+      return !entry.second.empty() && store_->has(key(concat("joined/", entry.first)));
+    });
     return waiting.empty();
   });
   std::vector<int> missing;
   for (const auto& [rank, answered] : waiting) missing.push_back(rank);
-  if (!all_joined) throw Error(format_ranks(missing), " did not join within ", patience_.in_words(), ". Every rank must make this call");
+  if (!all_joined)
+    throw Error(format_ranks(missing), " did not join within ", patience_.in_words(),
+                ". Every rank must make this call");
   for (int rank = 1; rank < world_size_; ++rank) store_->remove(key(concat("joined/", rank)));
 }
 
@@ -97,7 +101,8 @@ std::vector<std::string> Peers::collect(const std::string& round, const std::str
     throw_if_given_up();
     return world_size_ == 1 || store_->add(round + "asked", 0) == world_size_ - 1;
   };
-  if (!patience_.poll(all_asked)) throw Error(format_ranks(ranks_without(round + "question/")), " did not answer within ", patience_.in_words());
+  if (!patience_.poll(all_asked))
+    throw Error(format_ranks(ranks_without(round + "question/")), " did not answer within ", patience_.in_words());
   for (int rank = 1; rank < world_size_; ++rank) {
     questions.push_back(store_->get(concat(round, "question/", rank)).substr(1));
     store_->remove(concat(round, "question/", rank));
@@ -113,14 +118,17 @@ std::string Peers::consult(const std::string& question, const Decide& decide) {
     store_->set(concat(round, "question/", rank_), kValue + question);
     store_->add(round + "asked", 1);
     const auto answered = [&] { return store_->has(answer_key) || (throw_if_given_up(), false); };
-    if (!patience_.lasting(patience_.timeout + kHeadStart).poll(answered)) throw Error("rank 0 did not answer within ", patience_.in_words());
+    if (!patience_.lasting(patience_.timeout + kHeadStart).poll(answered))
+      throw Error("rank 0 did not answer within ", patience_.in_words());
     const std::string answer = store_->get(answer_key);
     store_->remove(answer_key);
     return unwrap(answer);
   }
   std::vector<std::string> answers;
   const std::string result = result_of([&] { answers = decide(collect(round, question)); });
-  const auto answer_for = [&](int rank) { return answers.empty() ? result : result + answers[answers.size() == 1 ? 0 : rank]; };
+  const auto answer_for = [&](int rank) {
+    return answers.empty() ? result : result + answers[answers.size() == 1 ? 0 : rank];
+  };
   for (int rank = 1; rank < world_size_; ++rank) store_->set(concat(round, "answer/", rank), answer_for(rank));
   // This process may be serving the store, and may exit as soon as this returns.
   patience_.lasting(kHeadStart).poll([&] { return std::ssize(ranks_without(round + "answer/")) == world_size_ - 1; });

@@ -13,7 +13,8 @@ bool is_multiple(int64_t step, int64_t interval) { return interval != 0 && step 
 }  // namespace
 
 bool Schedule::has_trigger() const {
-  return config_.save_every_steps != 0 || config_.save_every_minutes != 0 || !config_.save_on_signals.empty() || config_.snapshot_every_steps != 0;
+  return config_.save_every_steps != 0 || config_.save_every_minutes != 0 || !config_.save_on_signals.empty() ||
+         config_.snapshot_every_steps != 0;
 }
 
 bool Schedule::timer_ran_out(Clock::time_point now) const {

@@ -19,7 +19,8 @@ constexpr auto kSharedFolderWait = 5s;
 
 // The settings on which ranks must agree for `maybe_save` to save at the same steps.
 std::string render_triggers(const Config& config) {
-  return render_config({config.save_every_steps, config.save_every_minutes, config.save_on_signals, config.snapshot_every_steps});
+  return render_config(
+      {config.save_every_steps, config.save_every_minutes, config.save_on_signals, config.snapshot_every_steps});
 }
 
 uint64_t expected_bytes(const Resolve::Result& plans, int state_per_parameter) {
@@ -38,15 +39,21 @@ uint64_t expected_bytes(const Resolve::Result& plans, int state_per_parameter) {
 Session::Session(SessionOptions options, std::shared_ptr<Peers> peers, const MakeCrew& make_crew)
     : options_(std::move(options)),
       peers_(std::move(peers)),
-      next_save_{.launch = peers_->launch(), .world_size = peers_->world_size(), .standalone = options_.standalone, .keep = options_.config.keep} {
+      next_save_{.launch = peers_->launch(),
+                 .world_size = peers_->world_size(),
+                 .standalone = options_.standalone,
+                 .keep = options_.config.keep} {
   open_folder();
   crew_ = make_crew(store_->locate(concat("logs/rank-", peers_->rank(), ".jsonl")));
-  coordinator_ = std::make_unique<Coordinator>(*peers_, loop_, options_.config, options_.standalone ? Log("", "error") : crew_->log, [this](int64_t number) { tell_keeper(protocol::Discard{number}); });
+  coordinator_ = std::make_unique<Coordinator>(*peers_, loop_, options_.config,
+                                               options_.standalone ? Log("", "error") : crew_->log,
+                                               [this](int64_t number) { tell_keeper(protocol::Discard{number}); });
   loop_thread_ = std::thread([this] { loop_.run(); });
   try {
     const Patience& patience = peers_->patience();
     // Every node ends an earlier launch's writes before rank 0 finishes or clears what that left.
-    peers_->together([&] { keeper(patience)->ask(protocol::Settle{}, patience, "the wait for an earlier job's writes"); });
+    peers_->together(
+        [&] { keeper(patience)->ask(protocol::Settle{}, patience, "the wait for an earlier job's writes"); });
     peers_->together([&] {
       if (peers_->rank() == 0) keeper(patience)->ask(protocol::TakeLead{}, patience, "the wait for the folder's lease");
     });
@@ -78,13 +85,16 @@ void Session::open_folder() {
   });
   peers_->together([&] {
     std::error_code error;
-    keeper_options_ = {std::filesystem::weakly_canonical(std::filesystem::absolute(options_.folder, error), error), agreed.substr(0, agreed.find('\n')),
-                       options_.standalone ? "" : options_.config.log_level};
+    keeper_options_ = {std::filesystem::weakly_canonical(std::filesystem::absolute(options_.folder, error), error),
+                       agreed.substr(0, agreed.find('\n')), options_.standalone ? "" : options_.config.log_level};
     if (error) throw Error("cannot find ", options_.folder, ": ", error.message());
     store_ = std::make_shared<FileStore>(folder());
-    const Patience brief = peers_->patience().lasting(std::min<Clock::duration>(kSharedFolderWait, peers_->patience().timeout / 2));
+    const Patience brief =
+        peers_->patience().lasting(std::min<Clock::duration>(kSharedFolderWait, peers_->patience().timeout / 2));
     if (!brief.poll([&] { return has_folder_id(*store_, keeper_options_.folder_id); })) {
-      throw Error(folder(), " is not the folder that rank 0 sees. Every rank must pass the same folder, on a file system that all nodes share");
+      throw Error(folder(),
+                  " is not the folder that rank 0 sees. Every rank must pass the same folder, on a file system that "
+                  "all nodes share");
     }
     if (!agreed.ends_with("\n" + triggers)) throw Error("its `save` and `snapshot` settings differ from rank 0's");
   });
@@ -93,9 +103,11 @@ void Session::open_folder() {
 std::shared_ptr<KeeperLink> Session::keeper(const Patience& patience) {
   const std::scoped_lock joining(join_mutex_);
   if (link_ && !link_->lost()) return link_;
-  const protocol::Hello hello{peers_->launch(), peers_->rank(), peers_->world_size(), options_.config.linger_seconds, options_.standalone};
+  const protocol::Hello hello{peers_->launch(), peers_->rank(), peers_->world_size(), options_.config.linger_seconds,
+                              options_.standalone};
   auto link = KeeperLink::join(loop_, options_.keeper_executable, keeper_options_, hello, patience,
-                               {[this](const protocol::ToRank& message) { coordinator_->on_keeper_message(message); }, [this] { coordinator_->on_keeper_lost(); }});
+                               {[this](const protocol::ToRank& message) { coordinator_->on_keeper_message(message); },
+                                [this] { coordinator_->on_keeper_lost(); }});
   try {
     if (settled_ && peers_->rank() == 0) link->ask(protocol::TakeLead{}, patience, "the wait for the folder's lease");
   } catch (...) {
@@ -118,7 +130,8 @@ void Session::share_out(const LiveState& state, int state_per_parameter) {
     const std::string duties = peers_->consult(encode(holdings), [](const std::vector<std::string>& questions) {
       std::vector<std::vector<Holding>> by_rank;
       by_rank.reserve(questions.size());
-      for (const std::string& question : questions) by_rank.push_back(decode<std::vector<Holding>>(question, "a rank's holdings"));
+      for (const std::string& question : questions)
+        by_rank.push_back(decode<std::vector<Holding>>(question, "a rank's holdings"));
       std::vector<std::string> answers;
       for (const std::vector<Duty>& of_rank : stillframe::share_out(by_rank)) answers.push_back(encode(of_rank));
       return answers;
@@ -164,7 +177,11 @@ void Session::capture(const Coordinator::Started& started, const LiveState& stat
   const SavePtr& save = started.save;
   next_save_.number = save->number;
   next_save_.step = save->step;
-  const Capture request{next_save_, started.slot.value_or(0), state, {}, {save->number % kWholeFingerprintEvery == 1, static_cast<uint64_t>(save->number)}};
+  const Capture request{next_save_,
+                        started.slot.value_or(0),
+                        state,
+                        {},
+                        {save->number % kWholeFingerprintEvery == 1, static_cast<uint64_t>(save->number)}};
   // The actors pass it on among themselves, so that it ends even if the trainer stops waiting.
   const auto may_go_on = std::make_shared<std::promise<void>>();
   const auto ended = std::make_shared<std::promise<void>>();
@@ -178,7 +195,9 @@ void Session::capture(const Coordinator::Started& started, const LiveState& stat
     if (begun.error) return finish(begun.error_text(), true);
     coordinator_->set_fenced(save, begun.value.fenced);
     const bool draining = begun.value.draining;
-    crew_->offloader.send(finisher(save, slot), [finish, draining](const Reply<FinishCapture>& reply) { finish(reply.error_text(), !draining); });
+    crew_->offloader.send(finisher(save, slot), [finish, draining](const Reply<FinishCapture>& reply) {
+      finish(reply.error_text(), !draining);
+    });
     if (draining) may_go_on->set_value();
   };
   auto released = may_go_on->get_future();
@@ -214,34 +233,40 @@ std::optional<int64_t> Session::choose_step() {
   for (const Unreadable& folder : survey.unreadable) {
     if (choice && folder.step < choice->step) continue;
     if (!folder.ours) {
-      throw Error(store_->locate(step_folder(folder.step)), " was not written by stillframe. Pass that path to restore() to read it as a DCP checkpoint, or move it away");
+      throw Error(store_->locate(step_folder(folder.step)),
+                  " was not written by stillframe. Pass that path to restore() to read it as a DCP checkpoint, or move "
+                  "it away");
     }
     set_aside(folder.step, folder.cause);
     survey.set_aside.push_back(step_folder(folder.step));
   }
   if (choice) return choice->step;
   if (survey.set_aside.empty()) return std::nullopt;
-  throw Error(folder(), " has no whole checkpoint to go on from, only damaged ones (", format_list(Surveyor(*store_).survey().set_aside),
-              "). To start from step 0, move them away");
+  throw Error(folder(), " has no whole checkpoint to go on from, only damaged ones (",
+              format_list(Surveyor(*store_).survey().set_aside), "). To start from step 0, move them away");
 }
 
 void Session::set_aside(int64_t step, const std::string& cause) {
   const Patience& patience = peers_->patience();
-  const std::string name = keeper(patience)->ask(protocol::MoveAside{step}, patience, "setting a checkpoint aside").answer.text;
-  crew_->log.announce({Level::error, "damaged", concat("step ", step, " is damaged, and is now ", name, ": ", cause), step});
+  const std::string name =
+      keeper(patience)->ask(protocol::MoveAside{step}, patience, "setting a checkpoint aside").answer.text;
+  crew_->log.announce(
+      {Level::error, "damaged", concat("step ", step, " is damaged, and is now ", name, ": ", cause), step});
 }
 
 bool Session::borrow_memory(Checkpoint& checkpoint) {
   const auto& manifest = checkpoint.manifest();
   if (!manifest) return false;
   const Patience& patience = peers_->patience();
-  auto [answer, descriptors] = keeper(patience)->ask(protocol::Borrow{manifest->save_id()}, patience, "the request for the keeper's memory");
+  auto [answer, descriptors] =
+      keeper(patience)->ask(protocol::Borrow{manifest->save_id()}, patience, "the request for the keeper's memory");
   std::vector<std::shared_ptr<SharedBuffer>> buffers;
   buffers.reserve(descriptors.size());
   for (Descriptor& descriptor : descriptors) buffers.push_back(std::make_shared<SharedBuffer>(std::move(descriptor)));
   for (const protocol::LentFile& file : answer.files) {
     const auto& buffer = buffers.at(file.buffer);
-    checkpoint.use_copy(file.name, std::make_shared<MemoryReader>(buffer->image().subspan(file.offset, file.bytes), buffer));
+    checkpoint.use_copy(file.name,
+                        std::make_shared<MemoryReader>(buffer->image().subspan(file.offset, file.bytes), buffer));
   }
   return !answer.files.empty();
 }
@@ -250,9 +275,13 @@ void Session::note_restored(const Checkpoint& checkpoint, const std::string& ori
   const auto& manifest = checkpoint.manifest();
   const uint64_t bytes = checkpoint.totals().from_storage + checkpoint.totals().from_memory;
   const int64_t step = manifest ? manifest->commit.step : 0;
-  const Event event{Level::info, "restored",
-                    concat("restored ", manifest ? concat("step ", step) : "a DCP checkpoint", " from ", origin, "; this rank read ", format_transfer(bytes, seconds)),
-                    step, bytes, seconds};
+  const Event event{Level::info,
+                    "restored",
+                    concat("restored ", manifest ? concat("step ", step) : "a DCP checkpoint", " from ", origin,
+                           "; this rank read ", format_transfer(bytes, seconds)),
+                    step,
+                    bytes,
+                    seconds};
   peers_->rank() == 0 ? crew_->log.announce(event) : crew_->log.write(event);
   released_ = true;
   tell_keeper(protocol::Release{});

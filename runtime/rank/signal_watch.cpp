@@ -63,9 +63,10 @@ SignalWatch::SignalWatch(std::vector<int> signals) : signals_(std::move(signals)
     if (all.watchers[number]++ > 0) continue;
     struct sigaction& earlier = all.earlier[number];
     ::sigaction(number, nullptr, &earlier);
-    struct sigaction action {};
+    struct sigaction action{};
     action.sa_sigaction = on_signal;
-    action.sa_flags = SA_SIGINFO | SA_ONSTACK | (earlier.sa_handler == SIG_DFL ? SA_RESTART : earlier.sa_flags & SA_RESTART);
+    action.sa_flags =
+        SA_SIGINFO | SA_ONSTACK | (earlier.sa_handler == SIG_DFL ? SA_RESTART : earlier.sa_flags & SA_RESTART);
     ::sigaction(number, &action, nullptr);
   }
 }
@@ -74,9 +75,10 @@ SignalWatch::~SignalWatch() {
   Registry& all = registry();
   const std::scoped_lock lock(all.mutex);
   for (const int number : signals_) {
-    struct sigaction current {};
+    struct sigaction current{};
     ::sigaction(number, nullptr, &current);
-    if (--all.watchers[number] == 0 && current.sa_sigaction == on_signal) ::sigaction(number, &all.earlier[number], nullptr);
+    if (--all.watchers[number] == 0 && current.sa_sigaction == on_signal)
+      ::sigaction(number, &all.earlier[number], nullptr);
   }
   for (std::atomic<int>& pipe : all.pipes) {
     if (pipe == write_end_.get()) pipe = 0;

@@ -44,10 +44,18 @@ void collapse_expanded(Strided& to, Strided& from) {
 }  // namespace
 
 Strided Strided::of(const at::Tensor& tensor) {
-  return {static_cast<char*>(tensor.data_ptr()), tensor.sizes().vec(), tensor.strides().vec(), tensor.scalar_type(), tensor.device(), tensor.is_conj(), tensor.is_neg()};
+  return {static_cast<char*>(tensor.data_ptr()),
+          tensor.sizes().vec(),
+          tensor.strides().vec(),
+          tensor.scalar_type(),
+          tensor.device(),
+          tensor.is_conj(),
+          tensor.is_neg()};
 }
 
-Strided Strided::packed_at(char* address, c10::Device place) const { return {address, sizes, row_major_strides(sizes), dtype, place}; }
+Strided Strided::packed_at(char* address, c10::Device place) const {
+  return {address, sizes, row_major_strides(sizes), dtype, place};
+}
 
 bool Strided::is_contiguous() const {
   int64_t expected = 1;

@@ -22,7 +22,9 @@ constexpr uint64_t kHostCopyBytes = 16 * kMiB;
 
 char* bytes_of(const at::Tensor& tensor) { return static_cast<char*>(tensor.data_ptr()); }
 
-Strided flat_bytes(char* data, uint64_t bytes, c10::Device device) { return {data, {static_cast<int64_t>(bytes)}, {1}, c10::kByte, device}; }
+Strided flat_bytes(char* data, uint64_t bytes, c10::Device device) {
+  return {data, {static_cast<int64_t>(bytes)}, {1}, c10::kByte, device};
+}
 
 /// Many copies on one device, in as few kernels as torch can manage.
 class FusedCopy {
@@ -45,8 +47,10 @@ class FusedCopy {
 
 // The elements in row-major order, at an address that 64-bit words can be read from.
 std::pair<Strided, at::Tensor> packed(const Strided& view) {
-  if (view.is_contiguous() && reinterpret_cast<uintptr_t>(view.data) % sizeof(int64_t) == 0) return {view, at::Tensor()};
-  at::Tensor memory = at::empty({static_cast<int64_t>(view.bytes())}, at::TensorOptions(c10::kByte).device(view.device));
+  if (view.is_contiguous() && reinterpret_cast<uintptr_t>(view.data) % sizeof(int64_t) == 0)
+    return {view, at::Tensor()};
+  at::Tensor memory =
+      at::empty({static_cast<int64_t>(view.bytes())}, at::TensorOptions(c10::kByte).device(view.device));
   const Strided result = view.packed_at(bytes_of(memory), view.device);
   copy(result, view, true);
   return {result, std::move(memory)};
@@ -58,20 +62,24 @@ at::Tensor sum_of_words(const Strided& view) {
   const auto words = static_cast<int64_t>(elements.bytes() / sizeof(int64_t));
   at::Tensor sum = Strided{elements.data, {words}, {1}, c10::kLong, view.device}.tensor(false).sum();
   const uint64_t rest = elements.bytes() % sizeof(int64_t);
-  return rest == 0 ? sum : sum.add_(flat_bytes(elements.data + elements.bytes() - rest, rest, view.device).tensor(false).sum());
+  return rest == 0
+             ? sum
+             : sum.add_(flat_bytes(elements.data + elements.bytes() - rest, rest, view.device).tensor(false).sum());
 }
 
 Strided sample_of(const Strided& view, uint64_t seed) {
   if (view.bytes() <= kSampleBytes) return view;
   const int64_t elements = kSampleBytes / view.item_bytes();
   const auto first = static_cast<int64_t>(mix(seed, view.bytes()) % (volume(view.sizes) - elements + 1));
-  return view.narrow(std::ranges::max(boxes_of_range(view.sizes, first, first + elements), {}, [](const Box& box) { return volume(box.size); }));
+  return view.narrow(std::ranges::max(boxes_of_range(view.sizes, first, first + elements), {},
+                                      [](const Box& box) { return volume(box.size); }));
 }
 
 /// The fingerprints of replicas: known at once for host tensors, and fetched later for the device's.
 class Fingerprints {
  public:
-  Fingerprints(const TorchTensors& tensors, const std::vector<Copy>& replicas, Sampling sampling) : values_(replicas.size()) {
+  Fingerprints(const TorchTensors& tensors, const std::vector<Copy>& replicas, Sampling sampling)
+      : values_(replicas.size()) {
     std::vector<Strided> windows;
     std::vector<at::Tensor> sums;
     for (size_t i = 0; i < replicas.size(); ++i) {
@@ -91,7 +99,8 @@ class Fingerprints {
     if (windows.empty()) return;
     samples_ = at::empty({std::ssize(windows) * kSampleBytes}, at::TensorOptions(c10::kByte).device(windows[0].device));
     FusedCopy fused;
-    for (size_t i = 0; i < windows.size(); ++i) fused.add(windows[i].packed_at(bytes_of(samples_) + (i * kSampleBytes), samples_.device()), windows[i]);
+    for (size_t i = 0; i < windows.size(); ++i)
+      fused.add(windows[i].packed_at(bytes_of(samples_) + (i * kSampleBytes), samples_.device()), windows[i]);
     fused.enqueue();
   }
 
@@ -99,7 +108,8 @@ class Fingerprints {
     if (sums_.defined()) sums_ = sums_.cpu();
     if (samples_.defined()) samples_ = samples_.cpu();
     for (size_t i = 0; i < summed_.size(); ++i) values_[summed_[i]] = sums_.const_data_ptr<int64_t>()[i];
-    for (size_t i = 0; i < sampled_.size(); ++i) values_[sampled_[i].first] = hash_of({bytes_of(samples_) + (i * kSampleBytes), sampled_[i].second}).low;
+    for (size_t i = 0; i < sampled_.size(); ++i)
+      values_[sampled_[i].first] = hash_of({bytes_of(samples_) + (i * kSampleBytes), sampled_[i].second}).low;
     return values_;
   }
 
@@ -119,7 +129,8 @@ class Fingerprints {
 };
 
 struct OnSideStream {
-  explicit OnSideStream(std::optional<c10::Stream> stream) : guard(stream), relaxed(stream ? cuda::tolerate_graph_capture() : nullptr) {}
+  explicit OnSideStream(std::optional<c10::Stream> stream)
+      : guard(stream), relaxed(stream ? cuda::tolerate_graph_capture() : nullptr) {}
 
   c10::OptionalStreamGuard guard;
   std::shared_ptr<void> relaxed;
@@ -182,7 +193,8 @@ class Loan {
 
 class TorchDrain final : public Drain {
  public:
-  TorchDrain(const TorchTensors& tensors, const CaptureModes& modes, const std::vector<Copy>& replicas, Sampling sampling, char* host)
+  TorchDrain(const TorchTensors& tensors, const CaptureModes& modes, const std::vector<Copy>& replicas,
+             Sampling sampling, char* host)
       : tensors_(&tensors), modes_(&modes), host_(host), side_(tensors.device().side_stream()) {
     const auto stream = tensors.stream();
     const c10::OptionalStreamGuard guard(stream);
@@ -208,7 +220,8 @@ class TorchDrain final : public Drain {
     for (const Copy* fenced : modes_->fenced) {
       const Strided view = view_of(*fenced);
       for (uint64_t at = 0; at < fenced->bytes && tensors_->is_in_place(fenced->tensor); at += kDrainBlockBytes) {
-        drain_block(host_ + fenced->offset + at, view.data + at, std::min(kDrainBlockBytes, fenced->bytes - at), view.device);
+        drain_block(host_ + fenced->offset + at, view.data + at, std::min(kDrainBlockBytes, fenced->bytes - at),
+                    view.device);
       }
     }
   }
@@ -220,7 +233,8 @@ class TorchDrain final : public Drain {
     const at::Tensor before = sums_before_.cpu();
     std::vector<int64_t> copied(modes_->fenced.size());
     run_in_parallel(copied.size(), tensors_->device().copy_threads(), [&](size_t i, size_t) {
-      copied[i] = sum_of_words(flat_bytes(host_ + modes_->fenced[i]->offset, modes_->fenced[i]->bytes, c10::kCPU)).item<int64_t>();
+      copied[i] = sum_of_words(flat_bytes(host_ + modes_->fenced[i]->offset, modes_->fenced[i]->bytes, c10::kCPU))
+                      .item<int64_t>();
     });
     std::vector<size_t> changed;
     for (size_t i = 0; i < copied.size(); ++i) {
@@ -261,7 +275,8 @@ class TorchDrain final : public Drain {
         copy(view.packed_at(to, c10::kCPU), view, part->on_accelerator && view.is_contiguous());
         continue;
       }
-      for (uint64_t at = 0; at < part->bytes; at += kHostCopyBytes) plain.emplace_back(to + at, view.data + at, std::min(kHostCopyBytes, part->bytes - at));
+      for (uint64_t at = 0; at < part->bytes; at += kHostCopyBytes)
+        plain.emplace_back(to + at, view.data + at, std::min(kHostCopyBytes, part->bytes - at));
       plain_bytes += part->bytes;
     }
     run_in_parallel(plain.size(), std::min(tensors_->device().copy_threads(), plain_bytes / kHostCopyBytes),
@@ -280,7 +295,8 @@ class TorchDrain final : public Drain {
 
 }  // namespace
 
-std::unique_ptr<Drain> begin_capture(const TorchTensors& tensors, const CaptureModes& modes, const std::vector<Copy>& replicas, Sampling sampling, char* host) {
+std::unique_ptr<Drain> begin_capture(const TorchTensors& tensors, const CaptureModes& modes,
+                                     const std::vector<Copy>& replicas, Sampling sampling, char* host) {
   return std::make_unique<TorchDrain>(tensors, modes, replicas, sampling, host);
 }
 

@@ -40,7 +40,8 @@ std::optional<c10::Stream> TorchDevice::current_stream() const {
 }
 
 std::optional<c10::Stream> TorchDevice::side_stream() {
-  if (!device_.is_cpu() && !side_stream_) side_stream_ = c10::impl::VirtualGuardImpl(device_.type()).getNewStream(device_, 0);
+  if (!device_.is_cpu() && !side_stream_)
+    side_stream_ = c10::impl::VirtualGuardImpl(device_.type()).getNewStream(device_, 0);
   return side_stream_;
 }
 
@@ -69,20 +70,24 @@ bool TorchTensors::is_in_place(size_t tensor) const {
 void TorchTensors::write(size_t target, const Box& box, const HostView& from) {
   const Strided to = views_[target].narrow(box);
   const auto dtype = dtype_named(from.dtype);
-  if (!dtype || std::cmp_not_equal(c10::elementSize(*dtype), from.item_bytes)) throw Error("this torch has no dtype ", from.dtype, " of ", from.item_bytes, " bytes");
+  if (!dtype || std::cmp_not_equal(c10::elementSize(*dtype), from.item_bytes))
+    throw Error("this torch has no dtype ", from.dtype, " of ", from.item_bytes, " bytes");
   Strided source{const_cast<char*>(from.data), box.size, from.strides, *dtype};
   // Stock DCP's items can start at any byte, and torch's kernels need aligned elements.
   std::vector<c10::complex<double>> aligned;
-  if (reinterpret_cast<uintptr_t>(from.data) % from.item_bytes != 0 && !(to.dtype == source.dtype && to.is_contiguous() && source.is_contiguous())) {
+  if (reinterpret_cast<uintptr_t>(from.data) % from.item_bytes != 0 &&
+      !(to.dtype == source.dtype && to.is_contiguous() && source.is_contiguous())) {
     const int64_t span = position(relative_to({box.size, {}}, Dims(box.size.size(), 1)).offset, from.strides) + 1;
     aligned.resize((span * from.item_bytes / sizeof(aligned[0])) + 1);
-    source.data = static_cast<char*>(std::memcpy(static_cast<void*>(aligned.data()), from.data, span * from.item_bytes));
+    source.data =
+        static_cast<char*>(std::memcpy(static_cast<void*>(aligned.data()), from.data, span * from.item_bytes));
   }
   const c10::OptionalStreamGuard guard(stream_);
   copy(to, source);
 }
 
-std::unique_ptr<Drain> TorchTensors::begin_capture(const CaptureModes& modes, const std::vector<Copy>& replicas, Sampling sampling, char* host) {
+std::unique_ptr<Drain> TorchTensors::begin_capture(const CaptureModes& modes, const std::vector<Copy>& replicas,
+                                                   Sampling sampling, char* host) {
   return stillframe::begin_capture(*this, modes, replicas, sampling, host);
 }
 

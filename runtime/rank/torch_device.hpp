@@ -44,7 +44,8 @@ class TorchDevice final : public Device {
 /// Live tensors, and the stream on which the trainer was working when it named them.
 class TorchTensors final : public Tensors {
  public:
-  explicit TorchTensors(std::shared_ptr<TorchDevice> device) : device_(std::move(device)), stream_(device_->current_stream()) {}
+  explicit TorchTensors(std::shared_ptr<TorchDevice> device)
+      : device_(std::move(device)), stream_(device_->current_stream()) {}
 
   /// The result stays where it is while more are added.
   Strided& add(const at::Tensor& tensor);
@@ -57,7 +58,8 @@ class TorchTensors final : public Tensors {
 
   void write(size_t target, const Box& box, const HostView& from) override;
   bool is_contiguous(size_t tensor) const override { return views_[tensor].is_contiguous(); }
-  std::unique_ptr<Drain> begin_capture(const CaptureModes& modes, const std::vector<Copy>& replicas, Sampling sampling, char* host) override;
+  std::unique_ptr<Drain> begin_capture(const CaptureModes& modes, const std::vector<Copy>& replicas, Sampling sampling,
+                                       char* host) override;
 
  private:
   std::shared_ptr<TorchDevice> device_;

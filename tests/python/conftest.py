@@ -5,6 +5,8 @@ import signal
 # Before torch is imported: ranks are forked, and a thread pool does not survive that.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+# c10d asks the name server about every address that it connects to, loopback included.
+os.environ["RES_OPTIONS"] = "attempts:0"
 
 import pytest
 import torch._dynamo  # noqa: F401  # Every rank would otherwise import it at its first optimizer step.

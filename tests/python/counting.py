@@ -11,10 +11,9 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from stillframe import Checkpointer
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
-
-from stillframe import Checkpointer
 
 
 class Counting:
@@ -60,7 +59,9 @@ def main():
     with job.checkpoints as checkpoints:
         start = job.restore()
         report(f"restored from {checkpoints.last_restore.origin}" if start else "started", start)
-        for step, _ in zip(range(start + 1, last_step + 1), torch.utils.data.DataLoader(range(10**6), num_workers=1), strict=False):
+        for step, _ in zip(
+            range(start + 1, last_step + 1), torch.utils.data.DataLoader(range(10**6), num_workers=1), strict=False
+        ):
             time.sleep(0.01)
             dist.barrier()
             job.train(step)

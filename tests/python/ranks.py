@@ -54,7 +54,10 @@ def run_ranks(world_size, function, *args, timeout=25, ignore=()):
         results, port = Path(folder), free_port()
         context = multiprocessing.get_context("fork")
         ranks = range(max(world_size, 1))
-        processes = [context.Process(target=_rank_main, args=(r, world_size, port, results, timeout, function, args)) for r in ranks]
+        processes = [
+            context.Process(target=_rank_main, args=(r, world_size, port, results, timeout, function, args))
+            for r in ranks
+        ]
         for process in processes:
             process.start()
         outcomes = {}
@@ -64,10 +67,14 @@ def run_ranks(world_size, function, *args, timeout=25, ignore=()):
                 for rank, process in enumerate(processes):
                     alive = process.is_alive()
                     if (results / str(rank)).exists():
-                        kind, value = outcomes[rank] = outcomes.get(rank) or pickle.loads((results / str(rank)).read_bytes())
+                        kind, value = outcomes[rank] = outcomes.get(rank) or pickle.loads(
+                            (results / str(rank)).read_bytes()
+                        )
                         assert kind == "returned", f"rank {rank} raised:\n{value}"
                     elif not alive:
-                        assert process.exitcode in (-signal.SIGKILL, -signal.SIGTERM), f"rank {rank} ended with {process.exitcode}"
+                        assert process.exitcode in (-signal.SIGKILL, -signal.SIGTERM), (
+                            f"rank {rank} ended with {process.exitcode}"
+                        )
                         outcomes[rank] = ("killed", KILLED)
                 assert time.monotonic() < deadline, f"only ranks {sorted(outcomes)} ended within {timeout} s"
                 time.sleep(0.005)
@@ -102,7 +109,9 @@ def keepers(folder):
     for path in Path("/proc").glob("[0-9]*/cmdline"):
         with contextlib.suppress(OSError):
             words = path.read_bytes().split(b"\0")
-            if words[1:2] == [b"keeper"] and any((word + b"/").startswith(os.fsencode(folder) + b"/") for word in words):
+            if words[1:2] == [b"keeper"] and any(
+                (word + b"/").startswith(os.fsencode(folder) + b"/") for word in words
+            ):
                 found.append(int(path.parent.name))
     return found
 

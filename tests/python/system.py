@@ -10,7 +10,10 @@ import pytest
 
 
 def _can_mount():
-    return os.geteuid() == 0 and subprocess.run(["unshare", "--mount", "--net", "true"], capture_output=True).returncode == 0
+    return (
+        os.geteuid() == 0
+        and subprocess.run(["unshare", "--mount", "--net", "true"], capture_output=True).returncode == 0
+    )
 
 
 needs_root = pytest.mark.skipif(not _can_mount(), reason="needs the right to mount file systems and to make namespaces")

@@ -7,15 +7,14 @@ import json
 import os
 
 import pytest
+import stillframe
 import torch
 import torch.distributed as dist
 from ranks import free_port, rank, run_alone, run_ranks
+from stillframe import Checkpointer, CheckpointError, _native, _runtime
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from training import QUIET, assert_same
-
-import stillframe
-from stillframe import Checkpointer, CheckpointError, _native, _runtime
 
 needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
@@ -39,7 +38,9 @@ def step(model, optimizer):
 
 def state_of(model, optimizer, extra):
     options = stillframe.StateDictOptions(full_state_dict=True, cpu_offload=True, rank0_only=False)
-    return stillframe.get_state_dict(model, optimizer, options=options), {k: v.to("cpu", copy=True) for k, v in extra["ema"].items()}
+    return stillframe.get_state_dict(model, optimizer, options=options), {
+        k: v.to("cpu", copy=True) for k, v in extra["ema"].items()
+    }
 
 
 def captures(folder):
@@ -53,7 +54,9 @@ def captures(folder):
 def test_what_follows_the_call_is_not_in_the_checkpoint(folder, device, memory, kernels):
     def run():
         model, optimizer, extra = make(device, **{kernels: True})
-        with Checkpointer(folder, model=model, optimizer=optimizer, extra=extra, config={"memory": {"device": memory}}) as checkpoints:
+        with Checkpointer(
+            folder, model=model, optimizer=optimizer, extra=extra, config={"memory": {"device": memory}}
+        ) as checkpoints:
             for number in (1, 2):
                 step(model, optimizer)
                 expected = state_of(model, optimizer, extra)
@@ -67,7 +70,10 @@ def test_what_follows_the_call_is_not_in_the_checkpoint(folder, device, memory, 
                 assert_same(state_of(model, optimizer, extra), expected)
 
     run_alone(run)
-    assert (": 0 B buffered" in captures(folder)[-1], ", 0 B fenced" in captures(folder)[-1]) == (memory == 0, memory == "auto")
+    assert (": 0 B buffered" in captures(folder)[-1], ", 0 B fenced" in captures(folder)[-1]) == (
+        memory == 0,
+        memory == "auto",
+    )
 
 
 @on_each_device
@@ -76,7 +82,9 @@ def test_another_write_to_a_fenced_tensor_fails_that_save_only(folder, device):
         model, optimizer, extra = make(device)
         step(model, optimizer)
         weight = model[0].weight.data
-        with Checkpointer(folder, model=model, optimizer=optimizer, config=QUIET | {"memory": {"device": 0}}) as checkpoints:
+        with Checkpointer(
+            folder, model=model, optimizer=optimizer, config=QUIET | {"memory": {"device": 0}}
+        ) as checkpoints:
 
             def save_while_writing(number):
                 expected = weight.clone()
@@ -153,7 +161,9 @@ class TestOnGpu:
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
                 optimizer.step()
             expected = state_of(model, optimizer, extra)
-            with Checkpointer(folder, model=model, optimizer=optimizer, config=QUIET | {"memory": {"device": 0}}) as checkpoints:
+            with Checkpointer(
+                folder, model=model, optimizer=optimizer, config=QUIET | {"memory": {"device": 0}}
+            ) as checkpoints:
                 checkpoints.save(1)
                 graph.replay()
                 checkpoints.restore()
@@ -168,7 +178,13 @@ class TestOnGpu:
             own = rank()
             dist.destroy_process_group()
             # These let two ranks share one GPU.
-            os.environ.update(NCCL_HOSTID=f"rank{own}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1")
+            os.environ.update(
+                NCCL_HOSTID=f"rank{own}",
+                NCCL_SOCKET_IFNAME="lo",
+                NCCL_IB_DISABLE="1",
+                NCCL_P2P_DISABLE="1",
+                NCCL_SHM_DISABLE="1",
+            )
             torch.cuda.set_device(own % torch.cuda.device_count())
             dist.init_process_group("nccl", f"tcp://127.0.0.1:{port}", world_size=2, rank=own)
             model, _, extra = make("cuda")

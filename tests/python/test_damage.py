@@ -9,9 +9,8 @@ import pytest
 import torch
 from counting import Counting
 from ranks import run_alone, run_ranks
-from training import Job, Net, adamw, assert_same
-
 from stillframe import CheckpointError
+from training import Job, Net, adamw, assert_same
 
 
 def save_steps(folder, steps, size=700_000):
@@ -145,7 +144,9 @@ def test_a_manifest_that_an_editor_saved_again_still_opens(folder):
     assert run_alone(restore, folder) == 1
 
 
-@pytest.mark.parametrize("archive", sorted((Path(__file__).parent / "formats").glob("*.tar.gz")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "archive", sorted((Path(__file__).parent / "formats").glob("*.tar.gz")), ids=lambda path: path.name
+)
 def test_every_released_format_opens_whole(folder, tmp_path, archive):
     """Each archive has a checkpoint of two FSDP2 ranks, and torch.save's copy of the same state."""
     with tarfile.open(archive) as contents:

@@ -14,10 +14,9 @@ import pytest
 import torch
 from counting import Counting
 from ranks import die, keepers, rank, run_alone, run_ranks, wait_until
+from stillframe import Checkpointer, CheckpointError
 from system import fail_system_calls, mounted, needs_root
 from training import barrier
-
-from stillframe import Checkpointer, CheckpointError
 
 
 def on_rank_0(action):
@@ -179,7 +178,9 @@ def test_a_failure_that_nobody_reads_raises_from_the_same_later_call_on_every_ra
     def run():
         own = {"bad": object() if rank() == 1 else 1}
         state = {}
-        checkpoints = Checkpointer(folder, per_rank={"state": state}, config={"save": {"every_steps": 10**9}, "log": {"level": "error"}})
+        checkpoints = Checkpointer(
+            folder, per_rank={"state": state}, config={"save": {"every_steps": 10**9}, "log": {"level": "error"}}
+        )
         state.update(own)
         checkpoints.save(1)
         state.clear()
@@ -211,7 +212,9 @@ def keeper_socket(folder):
     """The name that the folder's live keeper listens at."""
     (keeper,) = keepers(folder)
     inode = Path(f"/proc/{keeper}/fd/3").stat().st_ino
-    return next("\0" + line.split()[-1][1:] for line in Path("/proc/net/unix").read_text().splitlines() if f" {inode} " in line)
+    return next(
+        "\0" + line.split()[-1][1:] for line in Path("/proc/net/unix").read_text().splitlines() if f" {inode} " in line
+    )
 
 
 def test_a_keeper_of_another_version_is_named(folder):
@@ -242,10 +245,11 @@ def test_another_user_cannot_reach_the_keeper_or_its_memory(folder):
             return connection.recv(100)
 
     def as_nobody(name, keeper):
-        os.setresuid(65534, 65534, 65534)
+        os.seteuid(65534)
         assert first_bytes(name) == b""
         with pytest.raises(PermissionError):
             os.listdir(f"/proc/{keeper}/fd")
+        os.seteuid(0)
 
     def leave_a_snapshot():
         job = Counting(folder)

@@ -10,9 +10,8 @@ from pathlib import Path
 import pytest
 from counting import Counting
 from ranks import KILLED, die, keepers, rank, run_alone, run_ranks, wait_until
-from training import barrier
-
 from stillframe import CheckpointError
+from training import barrier
 
 BIG = 20_000_000
 EVERY_STEP = {"snapshot": {"every_steps": 1}}
@@ -162,7 +161,9 @@ def test_a_killed_keeper_fails_its_save_and_is_replaced(folder):
             barrier()
             if rank() == 0:
                 os.kill(keeper, signal.SIGKILL)
-            with pytest.raises(CheckpointError, match=r"step 2 was not saved: .*keeper process died.* Step 1 is intact"):
+            with pytest.raises(
+                CheckpointError, match=r"step 2 was not saved: .*keeper process died.* Step 1 is intact"
+            ):
                 handle.wait()
             job.save(3).wait()
             assert (job.checkpoints.steps(), job.restore()) == ([1, 3], 3)

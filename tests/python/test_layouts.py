@@ -1,15 +1,14 @@
 """Every layout resumes, and a checkpoint from any layout loads under any other."""
 
 import pytest
+import stillframe
 import torch
 import torch.distributed.checkpoint as dcp
 from ranks import rank, run_alone, run_ranks
+from stillframe import StateDictOptions
 from torch.distributed.checkpoint import state_dict as stock
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from training import WRAPPERS, Net, assert_resumes, assert_same, job_under, seeded
-
-import stillframe
-from stillframe import StateDictOptions
 
 SIZES = {"plain": 0, "hsdp": 4, "fsdp2_tp": 4, "fsdp1_hybrid": 4, "ddp": 3, "zero": 3, "fsdp1": 3}
 MATRIX = [layout for layout in WRAPPERS if "compile" not in layout]
@@ -46,7 +45,9 @@ def saved_under_each(tmp_path_factory, reference):
     def save(size):
         for layout in MATRIX:
             job = seeded(lambda layout=layout: job_under(layout), 5)
-            stillframe.set_state_dict(job.model, job.optimizer, model_state_dict=reference[0], optim_state_dict=reference[1])
+            stillframe.set_state_dict(
+                job.model, job.optimizer, model_state_dict=reference[0], optim_state_dict=reference[1]
+            )
             with job.checkpointer(root / f"{layout}-{size}") as checkpoints:
                 checkpoints.save(7)
 
@@ -64,7 +65,9 @@ def test_every_layout_writes_the_plain_models_state(saved_under_each, reference,
             dcp_to_torch_save(run / "step-7", tmp_path / "whole.pt")
             whole = torch.load(tmp_path / "whole.pt", weights_only=False)
             assert_same(whole["model"], reference[0], run.name)
-            assert_same(whole["optimizer"]["state"], {names[i]: state for i, state in reference[1]["state"].items()}, run.name)
+            assert_same(
+                whole["optimizer"]["state"], {names[i]: state for i, state in reference[1]["state"].items()}, run.name
+            )
             assert whole["optimizer"]["param_groups"] == [reference[1]["param_groups"][0] | {"params": names}]
 
     run_alone(read)
@@ -95,7 +98,9 @@ def test_the_stock_recipe_loads_a_checkpoint(saved_under_each, reference, layout
     def load():
         job = seeded(lambda: job_under(layout), 3)
         model, optimizer = stock.get_state_dict(job.model, job.optimizer)
-        dcp.load({"model": model, "optimizer": optimizer}, checkpoint_id=saved_under_each[0].parent / "fsdp1-3" / "step-7")
+        dcp.load(
+            {"model": model, "optimizer": optimizer}, checkpoint_id=saved_under_each[0].parent / "fsdp1-3" / "step-7"
+        )
         stock.set_state_dict(job.model, job.optimizer, model_state_dict=model, optim_state_dict=optimizer)
         assert_same(stillframe.get_state_dict(job.model, job.optimizer, options=EVERYWHERE), reference)
 
@@ -135,7 +140,9 @@ def test_parameter_names_are_the_plain_models(layout):
         mapping = stillframe.parameter_names(model)
         assert list(mapping) == before == [name for name, _ in model.named_parameters()]
         plain = Net()
-        assert sorted(name for group in mapping.values() for name in group) == sorted(dict(plain.named_parameters(remove_duplicate=False)))
+        assert sorted(name for group in mapping.values() for name in group) == sorted(
+            dict(plain.named_parameters(remove_duplicate=False))
+        )
         assert list(stillframe.get_model_state_dict(model)) == list(plain.state_dict())
 
     run_ranks(2, names)

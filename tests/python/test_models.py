@@ -1,17 +1,29 @@
 from collections import OrderedDict
 
 import pytest
+import stillframe
 import torch
 import torch.distributed.checkpoint as dcp
 from ranks import rank, run_alone, run_ranks
+from stillframe import Checkpointer, CheckpointError
 from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.fsdp import MixedPrecision
 from torch.nn.parallel import DistributedDataParallel
-from training import QUIET, Block, Job, Net, adamw, assert_resumes, assert_same, fsdp1, fsdp2, job_under, local_bytes, seeded
-
-import stillframe
-from stillframe import Checkpointer, CheckpointError
+from training import (
+    QUIET,
+    Block,
+    Job,
+    Net,
+    adamw,
+    assert_resumes,
+    assert_same,
+    fsdp1,
+    fsdp2,
+    job_under,
+    local_bytes,
+    seeded,
+)
 
 FULL = stillframe.StateDictOptions(full_state_dict=True)
 
@@ -36,7 +48,10 @@ def test_every_dtype_and_kind_of_stride(folder, tmp_path):
 
     def tensors(seed):
         torch.manual_seed(seed)
-        raw = {str(d): torch.randint(2 if d is torch.bool else 256, (3, 4 * d.itemsize), dtype=torch.uint8).view(d) for d in dtypes}
+        raw = {
+            str(d): torch.randint(2 if d is torch.bool else 256, (3, 4 * d.itemsize), dtype=torch.uint8).view(d)
+            for d in dtypes
+        }
         return raw | {
             "scalar": torch.rand(()),
             "empty": torch.empty(0, 3),
@@ -55,7 +70,11 @@ def test_every_dtype_and_kind_of_stride(folder, tmp_path):
         assert_same(live, saved)
         assert all(live[name] is tensor and tensor.stride() == strides for name, (tensor, strides) in before.items())
         # Stock torch cannot copy the dtypes that are narrower than a byte.
-        copyable = {n: t for n, t in saved.items() if not (n.startswith(("torch.int", "torch.uint")) and n[-1] < "8" and n[-2] == "t")}
+        copyable = {
+            n: t
+            for n, t in saved.items()
+            if not (n.startswith(("torch.int", "torch.uint")) and n[-1] < "8" and n[-2] == "t")
+        }
         by_dcp = {"all": {name: torch.empty(t.shape, dtype=t.dtype) for name, t in copyable.items()}}
         dcp.load(by_dcp, checkpoint_id=folder / "step-1", no_dist=True)
         assert_same(by_dcp["all"], copyable)
@@ -70,7 +89,10 @@ def test_a_tensor_over_4_gib(folder):
         expected = torch.arange(len(marks), dtype=torch.int32)
         marks.copy_(expected)
         save(folder, extra={"big": tensor})
-        for load in (lambda: restore(folder, extra={"big": tensor}), lambda: dcp.load({"big": tensor}, checkpoint_id=folder / "step-1")):
+        for load in (
+            lambda: restore(folder, extra={"big": tensor}),
+            lambda: dcp.load({"big": tensor}, checkpoint_id=folder / "step-1"),
+        ):
             marks.fill_(-1)
             load()
             assert torch.equal(marks, expected)
@@ -219,7 +241,9 @@ def test_fsdp1_with_mixed_precision_and_channels_last_resumes_and_exports(folder
     run_ranks(3, export)
 
 
-@pytest.mark.parametrize(("blocks", "field", "words"), [(1, "unexpected", "has, unexpectedly,"), (3, "missing", "lacks")])
+@pytest.mark.parametrize(
+    ("blocks", "field", "words"), [(1, "unexpected", "has, unexpectedly,"), (3, "missing", "lacks")]
+)
 def test_other_layers_are_an_error_on_every_rank_or_a_report(folder, blocks, field, words):
     def run():
         save(folder, model=seeded(lambda: fsdp2(Net()), 1))
@@ -262,7 +286,9 @@ def test_several_models_and_a_sharded_ema_copy_resume(folder):
     class Pair(Job):
         def loss(self, step):
             with torch.no_grad():
-                for average, parameter in zip(self.extra["ema"].parameters(), self.model["a"].parameters(), strict=True):
+                for average, parameter in zip(
+                    self.extra["ema"].parameters(), self.model["a"].parameters(), strict=True
+                ):
                     average.lerp_(parameter, 0.5)
                 bias = sum(parameter.to_local().sum() for parameter in self.extra["ema"].parameters())
             return sum(model(torch.randint(11, (4, 5))) for model in self.model.values()) + bias
@@ -290,7 +316,10 @@ class Opaque(torch.Tensor):
         (lambda: {"extra": {"t": Opaque()}}, "'t' is a test_models.Opaque, a tensor type that is not supported"),
         (lambda: {"extra": {"t": torch.eye(2).to_sparse()}}, "'t' is a sparse"),
         (lambda: {"model": nn.LazyLinear(3)}, "'model.weight' belongs to a lazy module"),
-        (lambda: {"model": type("Engine", (nn.Module,), {"__module__": "deepspeed.runtime"})()}, "deepspeed.runtime.Engine is not"),
+        (
+            lambda: {"model": type("Engine", (nn.Module,), {"__module__": "deepspeed.runtime"})()},
+            "deepspeed.runtime.Engine is not",
+        ),
         (lambda: {"model": [nn.Linear(1, 1), nn.Linear(1, 1)]}, "two modules in the list both have"),
         (lambda: {"extra": {"model": {}}}, "reserved"),
         (lambda: {"extra": {"epoch": 3}}, "cannot be restored in place"),

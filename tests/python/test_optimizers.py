@@ -1,11 +1,10 @@
 import pytest
+import stillframe
 import torch
 from ranks import rank, run_alone, run_ranks
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate
 from training import Block, Job, Net, adamw, assert_resumes, assert_same, fsdp2, job_under, seeded
-
-import stillframe
 
 
 class Factored(torch.optim.Optimizer):
@@ -34,7 +33,7 @@ OPTIMIZERS = {
     "nadam": torch.optim.NAdam,
     "adagrad": torch.optim.Adagrad,
     "adafactor": torch.optim.Adafactor,
-    "muon": lambda p: torch.optim.Muon([q for q in p if q.dim() == 2]),
+    "muon": lambda p: torch.optim.Muon([q for q in p if q.dim() == 2 and len(q) > 1]),
 }
 
 
@@ -43,7 +42,9 @@ OPTIMIZERS = {
 def test_optimizer_resumes(folder, name, layout):
     if (name, layout) == ("adafactor", "fsdp2"):  # torch's own cannot step on sharded matrices.
         name = "factored"
-    assert_resumes(folder, 0 if layout == "plain" else 2, lambda: job_under(layout, Net, OPTIMIZERS.get(name, Factored)))
+    assert_resumes(
+        folder, 0 if layout == "plain" else 2, lambda: job_under(layout, Net, OPTIMIZERS.get(name, Factored))
+    )
 
 
 def test_lbfgs_resumes(folder):
@@ -57,7 +58,9 @@ def test_lbfgs_resumes(folder):
 
             return self.optimizer.step(closure).item()
 
-    assert_resumes(folder, 0, lambda: WithClosure(net := Net(), torch.optim.LBFGS(net.parameters(), 0.1, 3), same_data=True))
+    assert_resumes(
+        folder, 0, lambda: WithClosure(net := Net(), torch.optim.LBFGS(net.parameters(), 0.1, 3), same_data=True)
+    )
 
 
 def test_sparse_adam_resumes(folder):
@@ -178,7 +181,9 @@ def stages(numbers):
 def stage_job(numbers):
     """Each stage has its own optimizer, and its own learning rate."""
     parts = [stages([i]) for i in numbers]
-    return Job(parts, [torch.optim.AdamW(part.parameters(), lr=0.1 * (i + 1)) for i, part in zip(numbers, parts, strict=True)])
+    return Job(
+        parts, [torch.optim.AdamW(part.parameters(), lr=0.1 * (i + 1)) for i, part in zip(numbers, parts, strict=True)]
+    )
 
 
 def stage_state(job):
@@ -246,7 +251,9 @@ def test_factors_move_between_plain_and_fsdp2(folder):
         with job.checkpointer(folder) as checkpoints:
             step = checkpoints.restore()
             before = stillframe.get_optimizer_state_dict(job.model, job.optimizer, options=full)
-            before = {name: {key: value.clone() for key, value in state.items()} for name, state in before["state"].items()}
+            before = {
+                name: {key: value.clone() for key, value in state.items()} for name, state in before["state"].items()
+            }
             for parameter in job.model.parameters():
                 parameter.grad = parameter.detach().cos()
             job.optimizer.step()

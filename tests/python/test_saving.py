@@ -12,10 +12,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import keepers, rank, run_alone, run_ranks, wait_until
+from stillframe import Checkpointer, CheckpointError
 from system import forbid_io_uring, mounted, needs_root
 from training import QUIET, assert_resumes, barrier, job_under
-
-from stillframe import Checkpointer, CheckpointError
 
 
 def counter(folder, size=1000, **config):
@@ -59,7 +58,9 @@ def test_each_save_holds_the_state_at_its_call(folder):
 
 def test_maybe_save_and_keep_follow_the_configuration(folder, tmp_path):
     config = tmp_path / "saved on windows.yaml"
-    config.write_bytes(b"\xef\xbb\xbfsave:\r\n  every_steps: 2\r\nkeep: {last: 2, every_steps: 6}\r\nlog: {level: error}\r\n")
+    config.write_bytes(
+        b"\xef\xbb\xbfsave:\r\n  every_steps: 2\r\nkeep: {last: 2, every_steps: 6}\r\nlog: {level: error}\r\n"
+    )
 
     def run():
         os.environ["STILLFRAME_CONFIG"] = str(config)
@@ -129,7 +130,9 @@ def test_a_process_group_limits_it_to_some_ranks(folder):
         groups = [dist.new_group([0]), dist.new_group([1, 2])]
         own = min(rank(), 1)
         tensor = torch.full((3,), own + 5.0)
-        with Checkpointer(folder / str(own), extra={"x": tensor}, process_group=groups[own], config=QUIET) as checkpoints:
+        with Checkpointer(
+            folder / str(own), extra={"x": tensor}, process_group=groups[own], config=QUIET
+        ) as checkpoints:
             checkpoints.save(1).wait()
             tensor.zero_()
             checkpoints.restore()
@@ -146,11 +149,17 @@ def test_every_actor_logs_and_rank_0_prints_one_line(folder, capfd):
             checkpoints.restore()
 
     run_ranks(2, run)
-    printed = [line.split("stillframe: ")[1].split(":")[0][:28] for line in capfd.readouterr().err.splitlines() if "stillframe: " in line]
+    printed = [
+        line.split("stillframe: ")[1].split(":")[0][:28]
+        for line in capfd.readouterr().err.splitlines()
+        if "stillframe: " in line
+    ]
     assert printed == ["saved step 5", "restored step 5 from storage"]
     events = [json.loads(line) for path in (folder / "logs").iterdir() for line in path.read_text().splitlines()]
     measured = {(event["actor"], event.get("rank")) for event in events if event.keys() >= {"bytes", "seconds"}}
-    assert measured >= {(actor, r) for actor in ("resolver", "offloader", "persister") for r in (0, 1)} | {("committer", None)}
+    assert measured >= {(actor, r) for actor in ("resolver", "offloader", "persister") for r in (0, 1)} | {
+        ("committer", None)
+    }
 
 
 def test_a_folder_name_is_only_text(folder):

@@ -10,9 +10,8 @@ from pathlib import Path
 import pytest
 from counting import Counting
 from ranks import keepers, rank, run_ranks
-from training import job_under, seeded
-
 from stillframe import CheckpointError
+from training import job_under, seeded
 
 CONFIG = {"save": {"every_steps": 3}, "snapshot": {"every_steps": 1}, "keep": {"last": 2}, "timeout_seconds": 30}
 
@@ -81,7 +80,9 @@ def test_random_kills_lose_no_commit_and_resume_bit_for_bit(folder, tmp_path, ki
 
     def compare():
         seen = [line.split() for line in (tmp_path / f"losses-{rank()}").read_text().splitlines()]
-        last = max(int(line.split()[0]) for own in (0, 1) for line in (tmp_path / f"losses-{own}").read_text().splitlines())
+        last = max(
+            int(line.split()[0]) for own in (0, 1) for line in (tmp_path / f"losses-{own}").read_text().splitlines()
+        )
         job = training_job(1)
         expected = {str(step): repr(job.train(step)) for step in range(2, last + 1)}
         assert [loss for _, loss in seen] == [expected[step] for step, _ in seen]
@@ -105,7 +106,9 @@ def test_a_long_run_holds_memory_and_descriptors_flat(folder, saves):
                 for step in range(first, first + saves // 2):
                     job.save(step).wait()
                 samples.append([usage(pid) for pid in (os.getpid(), *keepers(folder))])
-        for (memory, descriptors, threads), (later_memory, later_descriptors, later_threads) in zip(*samples, strict=True):
+        for (memory, descriptors, threads), (later_memory, later_descriptors, later_threads) in zip(
+            *samples, strict=True
+        ):
             assert later_memory - memory < 512  # kB
             assert later_descriptors - descriptors <= 3  # The keeper may be emptying its trash.
             assert later_threads == threads

@@ -6,9 +6,11 @@ import pickle
 
 import numpy as np
 import pytest
+import stillframe
 import torch
 import torch.distributed.checkpoint as dcp
 from ranks import keepers, rank, run_alone, run_ranks
+from stillframe import CheckpointError, StateDictOptions
 from torch import nn
 from torch.distributed._shard import sharded_tensor
 from torch.distributed._shard.sharding_spec import ChunkShardingSpec
@@ -18,9 +20,6 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 from training import Job, Net, adamw, assert_same, fsdp2, job_under, local_bytes, seeded
-
-import stillframe
-from stillframe import CheckpointError, StateDictOptions
 
 FULL = StateDictOptions(full_state_dict=True, cpu_offload=True, rank0_only=False)
 LAYOUTS = ["ddp", "zero", "fsdp2", "fsdp1", "fsdp1_orig"]
@@ -37,7 +36,9 @@ def whole(job):
 
 
 def set_both(job, state, options=None):
-    return stillframe.set_state_dict(job.model, job.optimizer, model_state_dict=state[0], optim_state_dict=state[1], options=options)
+    return stillframe.set_state_dict(
+        job.model, job.optimizer, model_state_dict=state[0], optim_state_dict=state[1], options=options
+    )
 
 
 def localised(value):
@@ -50,9 +51,17 @@ def localised(value):
 def test_getters_agree_with_torchs(layout):
     def run():
         job = trained(layout)
-        for flags in ({}, {"full_state_dict": True}, {"cpu_offload": True}, {"full_state_dict": True, "cpu_offload": True}, {"flatten_optimizer_state_dict": True}):
+        for flags in (
+            {},
+            {"full_state_dict": True},
+            {"cpu_offload": True},
+            {"full_state_dict": True, "cpu_offload": True},
+            {"flatten_optimizer_state_dict": True},
+        ):
             options = stock.StateDictOptions(**flags)
-            ours, theirs = (api.get_state_dict(job.model, job.optimizer, options=options) for api in (stillframe, stock))
+            ours, theirs = (
+                api.get_state_dict(job.model, job.optimizer, options=options) for api in (stillframe, stock)
+            )
             assert_same(tuple(map(localised, ours)), tuple(map(localised, theirs)), str(flags))
 
     run_ranks(2, run)
@@ -62,9 +71,16 @@ def test_getters_agree_with_torchs(layout):
 def test_rank0_only_overrides_either_way_and_offloading_copies(layout):
     def run():
         job = trained(layout)
-        for offload, only, expected in ((True, None, rank() == 0), (False, None, True), (True, False, True), (False, True, rank() == 0)):
+        for offload, only, expected in (
+            (True, None, rank() == 0),
+            (False, None, True),
+            (True, False, True),
+            (False, True, rank() == 0),
+        ):
             options = StateDictOptions(full_state_dict=True, cpu_offload=offload, rank0_only=only)
-            assert [bool(part) for part in stillframe.get_state_dict(job.model, job.optimizer, options=options)] == [expected] * 2
+            assert [bool(part) for part in stillframe.get_state_dict(job.model, job.optimizer, options=options)] == [
+                expected
+            ] * 2
         for options in (FULL, StateDictOptions(cpu_offload=True)):
             state = stillframe.get_state_dict(job.model, job.optimizer, options=options)
             before = copy.deepcopy(tuple(map(localised, state)))
@@ -75,7 +91,16 @@ def test_rank0_only_overrides_either_way_and_offloading_copies(layout):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("flags", [{}, {"flatten_optimizer_state_dict": True}, {"full_state_dict": True}, {"full_state_dict": True, "broadcast_from_rank0": True, "cpu_offload": True}], ids=str)
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {},
+        {"flatten_optimizer_state_dict": True},
+        {"full_state_dict": True},
+        {"full_state_dict": True, "broadcast_from_rank0": True, "cpu_offload": True},
+    ],
+    ids=str,
+)
 def test_what_is_got_can_be_set(layout, flags):
     def run():
         source, target, options = trained(layout), seeded(lambda: job_under(layout), 2), StateDictOptions(**flags)
@@ -92,7 +117,9 @@ def test_what_is_got_can_be_set(layout, flags):
 def test_a_zero_state_dict_loads_into_a_plain_optimizer():
     def run():
         job = trained("zero")
-        state = stillframe.get_optimizer_state_dict(job.model, job.optimizer, options=StateDictOptions(True, True, optimizer_keys="index"))
+        state = stillframe.get_optimizer_state_dict(
+            job.model, job.optimizer, options=StateDictOptions(True, True, optimizer_keys="index")
+        )
         job.optimizer.consolidate_state_dict()
         if rank() == 0:
             torch.save(state, stream := io.BytesIO())
@@ -111,7 +138,11 @@ def test_a_meta_model_takes_rank_0s_dict(wrap):
             net = Net()
         job = Job(net := wrap(net), adamw(net.parameters()))
         expected = whole(source)
-        set_both(job, expected if rank() == 0 else ({}, {}), StateDictOptions(full_state_dict=True, broadcast_from_rank0=True))
+        set_both(
+            job,
+            expected if rank() == 0 else ({}, {}),
+            StateDictOptions(full_state_dict=True, broadcast_from_rank0=True),
+        )
         assert_same(whole(job), expected)
         assert net.head.weight is net.embed.weight
         job.train(2)
@@ -131,7 +162,10 @@ def test_a_mismatch_raises_on_every_rank_and_changes_nothing():
         with pytest.raises(CheckpointError, match=r"lacks model\.scale; it has, unexpectedly, model\.surplus"):
             stillframe.set_model_state_dict(job.model, model)
         assert local_bytes(job) == before
-        assert tuple(stillframe.set_model_state_dict(job.model, model, options=StateDictOptions(strict=False))) == (["scale"], ["surplus"])
+        assert tuple(stillframe.set_model_state_dict(job.model, model, options=StateDictOptions(strict=False))) == (
+            ["scale"],
+            ["surplus"],
+        )
 
     run_ranks(2, run)
 
@@ -141,9 +175,14 @@ def test_frozen_parameters_and_submodules_can_be_left_out():
         net, options = Net(), StateDictOptions(ignore_frozen_params=True)
         net.blocks.requires_grad_(False)
         state = stillframe.get_model_state_dict(net, options=options)
-        assert state.keys() == stock.get_model_state_dict(net, options=stock.StateDictOptions(ignore_frozen_params=True)).keys()
+        assert (
+            state.keys()
+            == stock.get_model_state_dict(net, options=stock.StateDictOptions(ignore_frozen_params=True)).keys()
+        )
         assert tuple(stillframe.set_model_state_dict(net, state, options=options)) == ([], [])
-        part = stillframe.get_model_state_dict(net, submodules={net.module}, options=StateDictOptions(keep_submodule_prefixes=False))
+        part = stillframe.get_model_state_dict(
+            net, submodules={net.module}, options=StateDictOptions(keep_submodule_prefixes=False)
+        )
         assert list(part) == ["weight", "bias"]
 
     run_alone(run)
@@ -170,10 +209,22 @@ class AppState:
         self.job, self.api, self.options = job, api, stock.StateDictOptions(**flags)
 
     def state_dict(self):
-        return dict(zip(("model", "optim"), self.api.get_state_dict(self.job.model, self.job.optimizer, options=self.options), strict=True))
+        return dict(
+            zip(
+                ("model", "optim"),
+                self.api.get_state_dict(self.job.model, self.job.optimizer, options=self.options),
+                strict=True,
+            )
+        )
 
     def load_state_dict(self, state):
-        self.api.set_state_dict(self.job.model, self.job.optimizer, model_state_dict=state["model"], optim_state_dict=state["optim"], options=self.options)
+        self.api.set_state_dict(
+            self.job.model,
+            self.job.optimizer,
+            model_state_dict=state["model"],
+            optim_state_dict=state["optim"],
+            options=self.options,
+        )
 
 
 @pytest.mark.parametrize(
@@ -192,7 +243,10 @@ def test_changing_the_import_is_the_whole_migration(folder, writer, saved, reade
 
     def save():
         job = trained(saved)
-        state, expected = {"app": AppState(job, apis[writer][1], flatten_optimizer_state_dict=flat), "step": 7}, whole(job)
+        state, expected = (
+            {"app": AppState(job, apis[writer][1], flatten_optimizer_state_dict=flat), "step": 7},
+            whole(job),
+        )
         future = apis[writer][0].async_save(state, checkpoint_id=folder)
         job.train(2) if writer == "ours" else None
         future.result()
@@ -214,7 +268,10 @@ def test_changing_the_import_is_the_whole_migration(folder, writer, saved, reade
 def test_restore_reads_stock_dcp_with_its_strides_and_values(folder, tmp_path):
     def state(seed):
         torch.manual_seed(seed)
-        return {"t": torch.rand(1500, 1001).T, "n": {3: np.arange(seed, 9)[::2], "b": b"\xff" * seed, "s": {seed}, "p": (torch.rand(2), seed)}}
+        return {
+            "t": torch.rand(1500, 1001).T,
+            "n": {3: np.arange(seed, 9)[::2], "b": b"\xff" * seed, "s": {seed}, "p": (torch.rand(2), seed)},
+        }
 
     def run():
         job = trained("fsdp2")
@@ -292,7 +349,12 @@ def test_sharded_tensors_and_protocol_subclasses_load_as_each_other(folder):
         by_columns = sharded_tensor.zeros(ChunkShardingSpec(1, ["rank:0/cpu", "rank:1/cpu"]), 2, 4)
         by_columns.local_tensor().copy_(source.chunk(2, 1)[rank()])
         padded = torch.cat([torch.zeros(1, 4), source[rank()][None]])
-        padded.global_shape, padded.global_offsets, padded.local_offsets, padded.local_sizes = (2, 4), ((rank(), 0),), ((1, 0),), ((1, 4),)
+        padded.global_shape, padded.global_offsets, padded.local_offsets, padded.local_sizes = (
+            (2, 4),
+            ((rank(), 0),),
+            ((1, 0),),
+            ((1, 4),),
+        )
         return [by_columns, source[rank()][None].clone().as_subclass(Rows), padded]
 
     def run():
@@ -304,7 +366,9 @@ def test_sharded_tensors_and_protocol_subclasses_load_as_each_other(folder):
             assert targets[1][0].tolist() == targets[2][1].tolist() == expected[rank()].tolist()
             assert_same(targets[3], expected)
         with pytest.raises(CheckpointError, match="'x' has the placement Partial"):
-            stillframe.save({"x": DTensor.from_local(expected, init_device_mesh("cpu", (2,)), [Partial()])}, checkpoint_id=folder)
+            stillframe.save(
+                {"x": DTensor.from_local(expected, init_device_mesh("cpu", (2,)), [Partial()])}, checkpoint_id=folder
+            )
 
     run_ranks(2, run)
 

@@ -6,6 +6,7 @@ import pytest
 
 pytest.importorskip("torchrec", reason="torchrec runs under the oldest supported torch: see `make test-oldest`")
 
+import stillframe
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from ranks import run_alone, run_ranks, world_size
@@ -22,8 +23,6 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 from torchrec.optim.warmup import WarmupOptimizer, WarmupPolicy, WarmupStage
 from training import Job, assert_resumes, assert_same, seeded
 
-import stillframe
-
 TABLES = {"a": 13, "b": 7, "small": 5}
 FULL = stillframe.StateDictOptions(full_state_dict=True, cpu_offload=True, rank0_only=False)
 
@@ -31,7 +30,10 @@ FULL = stillframe.StateDictOptions(full_state_dict=True, cpu_offload=True, rank0
 class Model(nn.Module):
     def __init__(self, device="meta"):
         super().__init__()
-        configs = [EmbeddingBagConfig(name=n, feature_names=[n], num_embeddings=rows, embedding_dim=16) for n, rows in TABLES.items()]
+        configs = [
+            EmbeddingBagConfig(name=n, feature_names=[n], num_embeddings=rows, embedding_dim=16)
+            for n, rows in TABLES.items()
+        ]
         self.tables = EmbeddingBagCollection(configs, device=torch.device(device))
         self.dense = nn.Linear(48, 3)
 
@@ -56,12 +58,16 @@ def job(plan, fused=EmbOptimType.EXACT_ADAGRAD, dense="ddp", kernel="fused"):
     by_table = {"a": sharded(), "b": sharded(), "small": plans.data_parallel()}
     tables = plans.construct_module_sharding_plan(model.tables, by_table, sharder, world_size(), world_size(), "cpu")
     wrapper = DenseUnderFsdp() if dense == "fsdp" else None
-    model = DistributedModelParallel(model, plan=ShardingPlan({"tables": tables}), sharders=[sharder], data_parallel_wrapper=wrapper)
+    model = DistributedModelParallel(
+        model, plan=ShardingPlan({"tables": tables}), sharders=[sharder], data_parallel_wrapper=wrapper
+    )
     parameters = dict(in_backward_optimizer_filter(model.named_parameters()))
     if dense == "named":
         return Job(model, [model.fused_optimizer, _NamedOptimizer(parameters, torch.optim.Adam)])
     combined = CombinedOptimizer([model.fused_optimizer, KeyedOptimizerWrapper(parameters, torch.optim.Adam)])
-    return Job(model, WarmupOptimizer(combined, [WarmupStage(WarmupPolicy.LINEAR, 9, 0.1)]) if dense == "warmup" else combined)
+    return Job(
+        model, WarmupOptimizer(combined, [WarmupStage(WarmupPolicy.LINEAR, 9, 0.1)]) if dense == "warmup" else combined
+    )
 
 
 @pytest.mark.parametrize(
@@ -102,8 +108,12 @@ def restore(folder, options):
 @pytest.mark.parametrize(("saved", "loaded"), [("table", "column"), ("column", "table")])
 def test_tables_move_between_plans_and_world_sizes(folder, saved, loaded, kernel):
     model, optimizer = run_ranks(2, train_and_save, folder, {"plan": saved, "kernel": kernel})[0]
-    assert any(value.any() for value in optimizer["state"]["tables.embedding_bags.a.weight"].values() if torch.is_tensor(value))
-    for other_model, other_optimizer in run_ranks(3, restore, folder, {"plan": loaded, "kernel": kernel, "dense": "fsdp"}):
+    assert any(
+        value.any() for value in optimizer["state"]["tables.embedding_bags.a.weight"].values() if torch.is_tensor(value)
+    )
+    for other_model, other_optimizer in run_ranks(
+        3, restore, folder, {"plan": loaded, "kernel": kernel, "dense": "fsdp"}
+    ):
         assert_same(other_model, model)
         assert_same(other_optimizer["state"], optimizer["state"])
 
@@ -132,8 +142,12 @@ def test_state_dicts_go_out_and_in(folder, full):
         source, target = seeded(lambda: job("table"), 1), seeded(lambda: job("column" if full else "table"), 2)
         source.train(1)
         model, optimizer = stillframe.get_state_dict(source.model, source.optimizer, options=options)
-        stillframe.set_state_dict(target.model, target.optimizer, model_state_dict=model, optim_state_dict=optimizer, options=options)
-        expected, actual = (stillframe.get_state_dict(each.model, each.optimizer, options=FULL) for each in (source, target))
+        stillframe.set_state_dict(
+            target.model, target.optimizer, model_state_dict=model, optim_state_dict=optimizer, options=options
+        )
+        expected, actual = (
+            stillframe.get_state_dict(each.model, each.optimizer, options=FULL) for each in (source, target)
+        )
         assert_same((actual[0], actual[1]["state"]), (expected[0], expected[1]["state"]))
         assert stillframe.parameter_names(source.model) == {name: [name] for name, _ in source.model.named_parameters()}
 
@@ -143,7 +157,16 @@ def test_state_dicts_go_out_and_in(folder, full):
 def test_the_example_resumes_under_another_plan(folder):
     script = Path(__file__).parents[2] / "examples" / "recommender.py"
     for ranks, arguments in ((2, ["--steps", "10"]), (1, ["--steps", "20", "--plan", "column_wise"])):
-        command = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}", script, folder, *arguments]
+        command = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            f"--nproc-per-node={ranks}",
+            script,
+            folder,
+            *arguments,
+        ]
         result = subprocess.run(command, capture_output=True, text=True, timeout=110)
         assert result.returncode == 0, result.stderr
     assert "restored step 10" in result.stderr

@@ -34,7 +34,17 @@ class Cluster:
         wait_until(lambda: self.step() >= target, 100)
 
     def start(self, options, config, last_step=FOREVER, prefix=()):
-        command = [*prefix, sys.executable, "-m", "torch.distributed.run", *options, SCRIPT, self.folder, json.dumps(config), str(last_step)]
+        command = [
+            *prefix,
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            *options,
+            SCRIPT,
+            self.folder,
+            json.dumps(config),
+            str(last_step),
+        ]
         with (self.folder.parent / f"agent-{len(self.agents)}.log").open("w") as log:
             self.agents.append(subprocess.Popen(command, stdout=log, stderr=log))
         return self.agents[-1]
@@ -55,10 +65,19 @@ class Cluster:
                 ip(node, arguments)
 
     def start_nodes(self, nodes, config, last_step=FOREVER, wrap=lambda node: ()):
-        options = [f"--nnodes={len(nodes)}", f"--master-addr=10.77.0.{nodes[0] + 1}", f"--master-port={29500 + len(self.agents)}"]
+        options = [
+            f"--nnodes={len(nodes)}",
+            f"--master-addr=10.77.0.{nodes[0] + 1}",
+            f"--master-port={29500 + len(self.agents)}",
+        ]
         enter = ["ip", "netns", "exec"]
         return [
-            self.start([*options, f"--node-rank={i}"], config, last_step, [*enter, self.namespaces[node + 1], "env", "GLOO_SOCKET_IFNAME=eth0", *wrap(node)])
+            self.start(
+                [*options, f"--node-rank={i}"],
+                config,
+                last_step,
+                [*enter, self.namespaces[node + 1], "env", "GLOO_SOCKET_IFNAME=eth0", *wrap(node)],
+            )
             for i, node in enumerate(nodes)
         ]
 
@@ -100,13 +119,17 @@ def test_preemption_saves_once_and_stops_with_loader_workers_alive(cluster):
 
 
 def test_torchrun_restarts_a_killed_job_from_memory_and_loses_one_step_at_most(cluster):
-    cluster.start(["--standalone", "--nproc-per-node=2", "--max-restarts=1"], SNAPSHOTS | {"save": {"on_signals": ["SIGTERM"]}})
+    cluster.start(
+        ["--standalone", "--nproc-per-node=2", "--max-restarts=1"], SNAPSHOTS | {"save": {"on_signals": ["SIGTERM"]}}
+    )
     cluster.run_steps(5)
     victim = next(event[4] for event in cluster.events("step") if event[2] == 1)
     os.kill(victim, signal.SIGKILL)
     wait_until(lambda: len(cluster.events("restored")) == 2, 100)
     reached = max(event[1] for event in cluster.events("step") if event[4] == victim)
-    assert {tuple(event[:2]) for event in cluster.events("restored")} in [{("restored from memory", step)} for step in (reached, reached + 1)]
+    assert {tuple(event[:2]) for event in cluster.events("restored")} in [
+        {("restored from memory", step)} for step in (reached, reached + 1)
+    ]
 
 
 @needs_root

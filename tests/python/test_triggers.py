@@ -9,9 +9,8 @@ import pytest
 import torch.distributed as dist
 from counting import Counting
 from ranks import KILLED, die, rank, run_alone, run_ranks
-from training import barrier
-
 from stillframe import CheckpointError
+from training import barrier
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGINT"])

@@ -15,12 +15,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from ranks import rank, run_alone, run_ranks, world_size
+from stillframe import Checkpointer, CheckpointError, _values
 from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torchdata.stateful_dataloader import StatefulDataLoader
 from training import QUIET, Job, Net, adamw, assert_resumes, assert_same, job_under
-
-from stillframe import Checkpointer, CheckpointError, _values
 
 Point = collections.namedtuple("Point", "x y")
 
@@ -43,9 +42,25 @@ def odd_values():
         "grown": [torch.ones(i) for i in range(3)],
         "tuple": Point((torch.zeros(2), 1), collections.deque([torch.ones(1)], 4)),
         "numbers": [2**200, -(2**63), -0.0, float("inf"), 1j, True, fractions.Fraction(1, 3), range(3)],
-        "collections": [collections.Counter("aab"), collections.OrderedDict(z=1, a=2), collections.defaultdict(list, a=[1])],
-        "numpy": [np.float32(1.5), np.arange(6).reshape(2, 3).T, np.arange(6)[::2], np.array(["é"]), np.zeros(1, [("a", ">i4")])],
-        "own": [Phase.WARM, Best(0.5), argparse.Namespace(lr=1), pathlib.Path("/a"), datetime.datetime(2020, 1, 2, tzinfo=datetime.UTC)],
+        "collections": [
+            collections.Counter("aab"),
+            collections.OrderedDict(z=1, a=2),
+            collections.defaultdict(list, a=[1]),
+        ],
+        "numpy": [
+            np.float32(1.5),
+            np.arange(6).reshape(2, 3).T,
+            np.arange(6)[::2],
+            np.array(["é"]),
+            np.zeros(1, [("a", ">i4")]),
+        ],
+        "own": [
+            Phase.WARM,
+            Best(0.5),
+            argparse.Namespace(lr=1),
+            pathlib.Path("/a"),
+            datetime.datetime(2020, 1, 2, tzinfo=datetime.UTC),
+        ],
         "torch": [torch.bfloat16, torch.Size([1, 2]), torch.device("cpu")],
         "text\n\x1b\udc80": "\udc80",
     }
@@ -71,7 +86,9 @@ atoms = st.none() | st.booleans() | st.integers() | st.floats() | st.text("a.1~"
 keys = st.integers(0, 2) | st.text("a.1~", max_size=3)
 trees = st.recursive(
     atoms | st.integers(0, 3).map(torch.arange),
-    lambda inner: st.lists(inner, max_size=3) | st.lists(inner, max_size=3).map(tuple) | st.dictionaries(keys, inner, max_size=4),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.lists(inner, max_size=3).map(tuple) | st.dictionaries(keys, inner, max_size=4)
+    ),
 )
 
 
@@ -101,7 +118,9 @@ def cyclic():
     return items
 
 
-@pytest.mark.parametrize("make", [object, lambda: lambda: 0, cyclic, lambda: np.array([None]), lambda: {torch.ones(1)}, lambda: os.getcwd])
+@pytest.mark.parametrize(
+    "make", [object, lambda: lambda: 0, cyclic, lambda: np.array([None]), lambda: {torch.ones(1)}, lambda: os.getcwd]
+)
 def test_a_value_that_could_not_be_loaded_is_refused_at_once(folder, make):
     def run():
         with pytest.raises(CheckpointError, match=r"progress|contains itself"):
@@ -176,12 +195,21 @@ def test_each_rank_gets_its_own_random_state_back(folder):
     class Drawing(Job):
         def train(self, step):
             own = self.per_rank
-            return random.random(), np.random.rand(), torch.rand(()).item(), own["numpy"].random(), torch.rand((), generator=own["torch"]).item()
+            return (
+                random.random(),
+                np.random.rand(),
+                torch.rand(()).item(),
+                own["numpy"].random(),
+                torch.rand((), generator=own["torch"]).item(),
+            )
 
     def make():
         random.seed()
         np.random.seed()
-        return Drawing(Net(), per_rank={"numpy": np.random.default_rng(), "torch": torch.Generator().manual_seed(random.getrandbits(32))})
+        return Drawing(
+            Net(),
+            per_rank={"numpy": np.random.default_rng(), "torch": torch.Generator().manual_seed(random.getrandbits(32))},
+        )
 
     assert_resumes(folder, 2, make)
 
@@ -215,7 +243,9 @@ def test_ddp_sums_in_the_same_order_after_a_resume(folder, ranks, save_at):
 
 def test_per_rank_state_at_another_world_size_needs_redistribute(folder):
     def save():
-        with Checkpointer(folder, per_rank={"data": {"files": torch.arange(3) + 3 * rank()}}, config=QUIET) as checkpoints:
+        with Checkpointer(
+            folder, per_rank={"data": {"files": torch.arange(3) + 3 * rank()}}, config=QUIET
+        ) as checkpoints:
             checkpoints.save(1)
 
     def deal(name, states):

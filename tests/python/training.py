@@ -3,6 +3,7 @@
 import functools
 from dataclasses import dataclass, field
 
+import stillframe
 import torch
 import torch.distributed as dist
 from ranks import rank, run_ranks, world_size
@@ -15,8 +16,6 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
-
-import stillframe
 
 QUIET = {"log": {"level": "error"}, "timeout_seconds": 60}
 
@@ -109,7 +108,9 @@ WRAPPERS = {
     "fsdp1_no_shard": functools.partial(fsdp1, sharding_strategy=ShardingStrategy.NO_SHARD, use_orig_params=True),
     "fsdp1_hybrid": fsdp1_hybrid,
     "ddp_checkpoint_compile": lambda model: DistributedDataParallel(checkpointed_over_compiled(model)),
-    "fsdp1_compile": lambda model: fsdp1(checkpointed_over_compiled(model), use_orig_params=True, auto_wrap_policy=ModuleWrapPolicy({CheckpointWrapper})),
+    "fsdp1_compile": lambda model: fsdp1(
+        checkpointed_over_compiled(model), use_orig_params=True, auto_wrap_policy=ModuleWrapPolicy({CheckpointWrapper})
+    ),
 }
 # Layouts in which some ranks must see the same batch.
 SAME_DATA = ("plain", "tp", "fsdp2_tp")
@@ -144,7 +145,12 @@ class Job:
 
     def checkpointer(self, folder, **config):
         return stillframe.Checkpointer(
-            folder, model=self.model, optimizer=self.optimizer, extra=self.extra, per_rank=self.per_rank, config=QUIET | config
+            folder,
+            model=self.model,
+            optimizer=self.optimizer,
+            extra=self.extra,
+            per_rank=self.per_rank,
+            config=QUIET | config,
         )
 
 

@@ -64,7 +64,9 @@ def _members(flat: Any, group: ProcessGroup | None) -> Iterator[Member]:
         whole = torch.empty(shape, dtype=flat.dtype, device="meta")
         whole = whole if contiguous else whole.as_strided(shape, strides)
         begin, count = (shard.intra_param_start_idx, shard.numel_in_shard) if shard.in_shard else (0, 0)
-        in_shard, alone = (_regions(shape, whole.stride(), begin, begin + count, at) for at in (shard.offset_in_shard or 0, 0))
+        in_shard, alone = (
+            _regions(shape, whole.stride(), begin, begin + count, at) for at in (shard.offset_in_shard or 0, 0)
+        )
         yield Member(nn.Parameter(whole, requires_grad=False), in_shard, alone, count, group)
 
 

@@ -52,7 +52,9 @@ def as_stateful(value: Any) -> Any:
     """Something with state_dict and load_state_dict for the value, or None."""
     if isinstance(value, torch.Generator | random.Random | np.random.Generator | np.random.RandomState):
         return _Generator(value)
-    methods = (getattr(type(value), name, None) or getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
+    methods = (
+        getattr(type(value), name, None) or getattr(value, name, None) for name in ("state_dict", "load_state_dict")
+    )
     return value if all(map(callable, methods)) else None
 
 

@@ -31,16 +31,22 @@ class Plain:
     def owns(self, parameter: torch.Tensor) -> bool:
         return True
 
-    def write(self, state: list[tuple[torch.Tensor, State]], settings: list[dict[str, Any]], other: dict[Any, Any]) -> None:
+    def write(
+        self, state: list[tuple[torch.Tensor, State]], settings: list[dict[str, Any]], other: dict[Any, Any]
+    ) -> None:
         _set_state(self.optimizer, state)
         self.optimizer.state.update(other.get("state", {}))
         _set_settings(self.groups, settings)
 
     def can_fence(self) -> bool:
         """Whether every step runs the hooks. A step in a CUDA graph does not."""
-        return hasattr(self.optimizer, "_optimizer_step_pre_hooks") and not any(group.get("capturable") for group in self.groups)
+        return hasattr(self.optimizer, "_optimizer_step_pre_hooks") and not any(
+            group.get("capturable") for group in self.groups
+        )
 
-    def regroup(self, table: torch.Tensor, saved: tuple[int, ...], live: tuple[int, ...]) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    def regroup(
+        self, table: torch.Tensor, saved: tuple[int, ...], live: tuple[int, ...]
+    ) -> Callable[[torch.Tensor], torch.Tensor] | None:
         """Converts whole state of one shape to another, where the layout decides that shape."""
         return None
 
@@ -49,7 +55,11 @@ class Plain:
         if not self.groups or self.read()[0]:
             return 0
         group = self.groups[0]
-        return 2 + bool(group.get("amsgrad")) if "betas" in group else int(bool(group.get("momentum"))) + ("alpha" in group)
+        return (
+            2 + bool(group.get("amsgrad"))
+            if "betas" in group
+            else int(bool(group.get("momentum"))) + ("alpha" in group)
+        )
 
 
 class Customised(Plain):
@@ -72,7 +82,9 @@ class Customised(Plain):
             for key, parameter in zip(packed_group["params"], group["params"], strict=True)
         }
 
-    def write(self, state: list[tuple[torch.Tensor, State]], settings: list[dict[str, Any]], other: dict[Any, Any]) -> None:
+    def write(
+        self, state: list[tuple[torch.Tensor, State]], settings: list[dict[str, Any]], other: dict[Any, Any]
+    ) -> None:
         if "whole" in other:
             self.optimizer.load_state_dict(other["whole"])
             return
@@ -86,7 +98,11 @@ class Customised(Plain):
             loaded = getattr(self.optimizer, "state", {}).get(parameter, {})
             for key, value in values.items():
                 now = loaded.get(key)
-                if isinstance(now, torch.Tensor) and isinstance(value, torch.Tensor) and now.dtype == parameter.dtype != value.dtype:
+                if (
+                    isinstance(now, torch.Tensor)
+                    and isinstance(value, torch.Tensor)
+                    and now.dtype == parameter.dtype != value.dtype
+                ):
                     loaded[key] = value
 
 
@@ -108,7 +124,9 @@ class Zero(Plain):
     def owns(self, parameter: torch.Tensor) -> bool:
         return id(parameter) in self._owned
 
-    def write(self, state: list[tuple[torch.Tensor, State]], settings: list[dict[str, Any]], other: dict[Any, Any]) -> None:
+    def write(
+        self, state: list[tuple[torch.Tensor, State]], settings: list[dict[str, Any]], other: dict[Any, Any]
+    ) -> None:
         self._local.write([item for item in state if self.owns(item[0])], settings, other)
         _set_settings(self.groups, settings)
 
@@ -150,9 +168,15 @@ def adapt(optimizer: Any) -> Plain:
         return Zero(optimizer)
     if _is_named(kind, "_NamedOptimizer"):
         return adapt(private(optimizer, "_optimizer"))
-    hooks = (f"_optimizer_{call}_{when}_hooks" for call in ("state_dict", "load_state_dict") for when in ("pre", "post"))
+    hooks = (
+        f"_optimizer_{call}_{when}_hooks" for call in ("state_dict", "load_state_dict") for when in ("pre", "post")
+    )
     stock = kind.state_dict is Optimizer.state_dict and kind.load_state_dict is Optimizer.load_state_dict  # type: ignore[attr-defined]
-    return Plain(optimizer) if stock and not any(getattr(optimizer, name, None) for name in hooks) else Customised(optimizer)
+    return (
+        Plain(optimizer)
+        if stock and not any(getattr(optimizer, name, None) for name in hooks)
+        else Customised(optimizer)
+    )
 
 
 def has_parameter_shaped_state(optimizer: Any) -> bool:

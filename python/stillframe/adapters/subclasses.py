@@ -30,12 +30,16 @@ def _parts(value: Any) -> tuple[Sequence[int], list[tuple[torch.Tensor, Sequence
         return value.global_shape, parts
     if isinstance(value, DTensor) and not hasattr(value._local_tensor, "__create_chunk_list__"):
         local = value._local_tensor
-        return value.shape, [(local.wait() if isinstance(local, AsyncCollectiveTensor) else local, Regions().of(value).offset)]
+        return value.shape, [
+            (local.wait() if isinstance(local, AsyncCollectiveTensor) else local, Regions().of(value).offset)
+        ]
     owner = value._local_tensor if isinstance(value, DTensor) else value
     offsets = [chunk.offsets for chunk in owner.__create_chunk_list__()]
     items = [] if isinstance(value, DTensor) else value.__create_write_items__("", value)
     shape = items[0].tensor_data.size if items else value.shape
-    return shape, [(owner.__get_tensor_shard__(MetadataIndex("", offset, i)), offset) for i, offset in enumerate(offsets)]
+    return shape, [
+        (owner.__get_tensor_shard__(MetadataIndex("", offset, i)), offset) for i, offset in enumerate(offsets)
+    ]
 
 
 def _refuse(tensor: torch.Tensor) -> CheckpointError:

@@ -21,7 +21,9 @@ def is_a(kind: type, name: str) -> bool:
 
 def expose(module: Any, flattened: dict[int, Flattened], aliases: dict[int, torch.Tensor]) -> None:
     """Relates the objects that optimizers hold to the tables in a sharded module's state dict."""
-    tables = getattr(module, "_model_parallel_name_to_sharded_tensor", {}) | getattr(module, "_model_parallel_name_to_dtensor", {})
+    tables = getattr(module, "_model_parallel_name_to_sharded_tensor", {}) | getattr(
+        module, "_model_parallel_name_to_dtensor", {}
+    )
     if not tables:
         return
     container = "embedding_bags" if "embedding_bags" in module._modules else "embeddings"
@@ -57,7 +59,9 @@ class Fused(Plain):
         steps = {} if counter is None else {"kernel_steps": int(counter)}
         return {id(table): values | steps for table, values in self.optimizer.state.items()}, {}
 
-    def write(self, state: list[tuple[torch.Tensor, State]], settings: list[dict[str, Any]], other: dict[Any, Any]) -> None:
+    def write(
+        self, state: list[tuple[torch.Tensor, State]], settings: list[dict[str, Any]], other: dict[Any, Any]
+    ) -> None:
         super().write([], settings, {})
         if self._kernel is None:
             return
@@ -69,7 +73,9 @@ class Fused(Plain):
     def can_fence(self) -> bool:
         return False
 
-    def regroup(self, table: torch.Tensor, saved: tuple[int, ...], live: tuple[int, ...]) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    def regroup(
+        self, table: torch.Tensor, saved: tuple[int, ...], live: tuple[int, ...]
+    ) -> Callable[[torch.Tensor], torch.Tensor] | None:
         """Row-wise state has one mean of squares for each row of each column shard. Under another plan,
         every shard gets the mean of those."""
         rows = table.shape[0]
@@ -85,12 +91,18 @@ class WrapperState(Plain):
         self.optimizer = optimizer
         self.groups = []
         stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        self._own = {name: optimizer.state[key] for name, key in optimizer.params.items() if id(key) not in stepped and key in optimizer.state}
+        self._own = {
+            name: optimizer.state[key]
+            for name, key in optimizer.params.items()
+            if id(key) not in stepped and key in optimizer.state
+        }
 
     def read(self) -> tuple[Mapping[int, State], dict[Any, Any]]:
         return {}, self._own
 
-    def write(self, state: list[tuple[torch.Tensor, State]], settings: list[dict[str, Any]], other: dict[Any, Any]) -> None:
+    def write(
+        self, state: list[tuple[torch.Tensor, State]], settings: list[dict[str, Any]], other: dict[Any, Any]
+    ) -> None:
         for name in self._own.keys() & other.keys():
             self._own[name].update(other[name])
         self.optimizer.post_load_state_dict()

@@ -17,7 +17,14 @@ def child_name(kind: type) -> str | None:
     return "_orig_mod" if dynamo and issubclass(kind, dynamo.OptimizedModule) else None
 
 
-_UNSUPPORTED_PACKAGES = ("deepspeed.", "fairscale.", "megatron.", "colossalai.", "apex.contrib.optimizers.", "torch_xla.")
+_UNSUPPORTED_PACKAGES = (
+    "deepspeed.",
+    "fairscale.",
+    "megatron.",
+    "colossalai.",
+    "apex.contrib.optimizers.",
+    "torch_xla.",
+)
 
 
 def is_unsupported(kind: type) -> bool:
