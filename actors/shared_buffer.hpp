@@ -31,9 +31,7 @@ class SharedBuffer : Immovable {
 
  private:
   void map(uint64_t file_bytes);
-  std::atomic_ref<int64_t> stamp_cell() const {
-    return std::atomic_ref(*static_cast<int64_t*>(static_cast<void*>(mapping_.data())));
-  }
+  std::atomic_ref<int64_t> stamp_cell() const { return std::atomic_ref(*reinterpret_cast<int64_t*>(mapping_.data())); }
 
   Descriptor file_;
   std::span<char> mapping_;

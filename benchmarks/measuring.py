@@ -1,5 +1,7 @@
 """Timing across ranks, and the limits of the disk."""
 
+import ctypes
+import gc
 import mmap
 import os
 import statistics
@@ -83,6 +85,8 @@ def host_memory(folder: Path) -> int:
     def field(path: Path, name: str) -> int:
         return next(int(line.split()[1]) for line in path.read_text().splitlines() if line.startswith(name)) * 1024
 
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # What training has freed is not a save's.
     total = field(Path("/proc/self/status"), "RssAnon")
     if dist.get_rank() == 0:
         total += field(Path("/proc/meminfo"), "Shmem:")

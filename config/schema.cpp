@@ -72,7 +72,8 @@ bool read_signals(const YAML::Node& node, Config& config) {
     if (found != signal_numbers().end()) chosen.insert(found->second);
     return found != signal_numbers().end();
   };
-  const bool valid = node.IsSequence() ? std::all_of(node.begin(), node.end(), add) : add(node);
+  const bool valid =
+      std::ranges::all_of(node.IsSequence() ? node.as<std::vector<YAML::Node>>() : std::vector{node}, add);
   config.save_on_signals.assign(chosen.begin(), chosen.end());
   return valid;
 }

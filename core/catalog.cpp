@@ -117,8 +117,7 @@ const Entry* Catalog::find(const std::string& name, int rank) const {
 }
 
 const Entry& Catalog::holder(const Entry& entry, int rank) const {
-  if (entry.alias_of.empty()) return entry;
-  const Entry* target = find(entry.alias_of, rank);
+  const Entry* target = entry.alias_of.empty() ? &entry : find(entry.alias_of, rank);
   if (target == nullptr || !target->alias_of.empty() || target->shape != entry.shape || target->dtype != entry.dtype) {
     throw Error("'", entry.name, "' is tied to '", entry.alias_of, "', which does not hold its bytes");
   }

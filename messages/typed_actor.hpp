@@ -52,7 +52,7 @@ auto mailbox_for(caf::actor_system& system, const Handle& handle) {
 /// Starts a typed CAF actor whose behaviour is `state->handle(request)`. It gets a thread of its own,
 /// because every stillframe actor blocks on devices, disks or peers.
 template <class State, class... Requests>
-void start_actor(caf::actor_system& system, std::shared_ptr<State> state, Actor<Requests...>& address) {
+void start_actor(caf::actor_system& system, const std::shared_ptr<State>& state, Actor<Requests...>& address) {
   using Handle = caf::typed_actor<typename caf::replies_to<Requests>::template with<Reply<Requests>>...>;
   const Handle handle = system.spawn<caf::detached>(
       [state]() -> typename Handle::behavior_type { return {actor_detail::handler_for<Requests>(state)...}; });

@@ -144,7 +144,8 @@ def by_name(given: Mapping[Any, Any], optimizers: OptimizerState) -> dict[str, A
     sizes, expected = [len(group["params"]) for group in groups], list(map(len, live))
     if sizes != expected:
         raise CheckpointError(
-            f"the state dict is keyed by position, and its groups have {sizes} parameters where the optimizer's have {expected}"
+            f"the state dict is keyed by position, and its groups have {sizes} parameters "
+            f"where the optimizer's have {expected}"
         )
     slots = {
         key: slot

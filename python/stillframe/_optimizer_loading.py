@@ -186,7 +186,7 @@ class OptimizerLoader:
             return {}
         if odd := [slot.name for slot, items in zip(slots, saved, strict=True) if items.keys() != saved[0].keys()]:
             load.conflict(
-                f"{slots[0].name} and {odd[0]} share a flat parameter here, but were saved with different kinds of state"
+                f"{slots[0].name} and {odd[0]} share a flat parameter here, but not all items of their state"
             )
             return {}
         if not parameter.numel():

@@ -32,7 +32,7 @@ struct Envelope : Immovable {
     rights->cmsg_len = CMSG_LEN(descriptors.size_bytes());
     rights->cmsg_level = SOL_SOCKET;
     rights->cmsg_type = SCM_RIGHTS;
-    std::ranges::copy(std::as_bytes(descriptors), static_cast<std::byte*>(static_cast<void*>(CMSG_DATA(rights))));
+    std::ranges::copy(std::as_bytes(descriptors), reinterpret_cast<std::byte*>(CMSG_DATA(rights)));
     header.msg_controllen = descriptors.empty() ? 0 : CMSG_SPACE(descriptors.size_bytes());
   }
 
@@ -52,8 +52,7 @@ Descriptor open_socket(const std::string& name, const Call& bind_or_connect) {
   sockaddr_un address{.sun_family = AF_UNIX};
   const size_t length = name.copy(&address.sun_path[1], sizeof(address.sun_path) - 1);
   const auto size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + length);
-  if (bind_or_connect(socket.get(), static_cast<const sockaddr*>(static_cast<const void*>(&address)), size) == 0)
-    return socket;
+  if (bind_or_connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), size) == 0) return socket;
   if (errno == EADDRINUSE || errno == ECONNREFUSED || errno == EINTR) return {};
   throw Error("cannot reach the keeper's socket: ", system_message());
 }

@@ -71,7 +71,7 @@ Keeper::Keeper(const KeeperOptions& options, Descriptor listener)
 }
 
 template <class Address, class R, class OnReply>
-void Keeper::request(const Address& actor, R message, OnReply on_reply) {
+void Keeper::request(const Address& actor, R message, const OnReply& on_reply) {
   ++requests_;
   actor.send(std::move(message), [this, on_reply](Reply<R> reply) {
     loop_.post([this, on_reply, reply = std::move(reply)] {
@@ -129,9 +129,9 @@ void Keeper::dispatch(const TrainerPtr& trainer, std::string_view bytes, Descrip
   std::visit(
       [&]<class Message>(Message& content) {
         if constexpr (std::is_same_v<Message, protocol::Submit>) {
-          on(trainer, std::move(content), std::move(descriptors));
+          this->on(trainer, std::move(content), std::move(descriptors));
         } else {
-          on(trainer, content);
+          this->on(trainer, content);
         }
       },
       message);

@@ -57,7 +57,7 @@ class Keeper : Immovable {
 
   /// Sends a request, and handles its reply on the keeper's thread.
   template <class Address, class R, class OnReply>
-  void request(const Address& actor, R message, OnReply on_reply);
+  void request(const Address& actor, R message, const OnReply& on_reply);
 
   EventLoop loop_;
   Descriptor listener_;

@@ -109,16 +109,16 @@ class C10dCollective final : public Collective {
     Flight& flight = flights_.at(round % 2);
     Dims send_bytes = reserve(flight.sent, plan.sends, round);
     Dims receive_bytes = reserve(flight.received, plan.receives, round);
-    for_each_transfer(flight.sent, plan.sends, round,
+    for_each_transfer(flight.sent.memory, plan.sends, round,
                       [](const Strided& live, const Strided& packed) { copy(packed, live); });
-    flight.work = all_to_all(*group_, flight.received, flight.sent, receive_bytes, send_bytes);
+    flight.work = all_to_all(*group_, flight.received.memory, flight.sent.memory, receive_bytes, send_bytes);
   }
 
   void finish(const TransferPlan& plan, size_t round) override {
     const c10::OptionalStreamGuard guard(tensors_->stream());
     const Flight& flight = flights_.at(round % 2);
     flight.work->wait();
-    for_each_transfer(flight.received, plan.receives, round,
+    for_each_transfer(flight.received.memory, plan.receives, round,
                       [](const Strided& live, const Strided& packed) { copy(live, packed); });
   }
 
@@ -126,9 +126,15 @@ class C10dCollective final : public Collective {
   static constexpr int64_t kLengthBytes = 20;
   using Queues = std::vector<std::vector<Bucket>>;
 
+  struct Side {
+    at::Tensor bucket;
+    /// The bucket, or a live tensor's own bytes if those are all that travels.
+    at::Tensor memory;
+  };
+
   struct Flight {
-    at::Tensor sent;
-    at::Tensor received;
+    Side sent;
+    Side received;
     c10::intrusive_ptr<c10d::Work> work;
   };
 
@@ -153,16 +159,27 @@ class C10dCollective final : public Collective {
   }
 
   // Sizes a buffer for one round, and returns each peer's share of it.
-  Dims reserve(at::Tensor& buffer, const Queues& queues, size_t round) const {
+  Dims reserve(Side& side, const Queues& queues, size_t round) const {
+    at::Tensor& buffer = side.bucket;
+    side.memory.reset();
     Dims shares;
     for (const auto& buckets : queues)
       shares.push_back(round < buckets.size() ? static_cast<int64_t>(buckets[round].bytes) : 0);
     const int64_t bytes = std::reduce(shares.begin(), shares.end());
+    if (const auto largest = std::ranges::max_element(shares); bytes > 0 && *largest == bytes) {
+      const Transfer& first = queues[largest - shares.begin()][round].transfers.front();
+      const Strided live = view_of(first);
+      if (std::cmp_equal(live.bytes(), bytes) && live.is_contiguous() && live.device == wire_ &&
+          dtype_name(live.dtype) == first.source->dtype) {
+        side.memory = Strided{live.data, {bytes}, {1}, c10::kByte, wire_}.tensor(false);
+        return shares;
+      }
+    }
     if (!buffer.defined() || std::cmp_less(buffer.storage().nbytes(), bytes)) {
       buffer.reset();
       buffer = bytes_on_wire(bytes);
     }
-    buffer.resize_({bytes});
+    side.memory = buffer.resize_({bytes});
     return shares;
   }
 
@@ -175,7 +192,7 @@ class C10dCollective final : public Collective {
         const Strided live = view_of(transfer);
         Strided packed = live.packed_at(share + transfer.offset, wire_);
         packed.dtype = dtype_named(transfer.source->dtype).value_or(live.dtype);
-        visit(live, packed);
+        if (packed.data != live.data) visit(live, packed);
       }
       share += buckets[round].bytes;
     }

@@ -9,7 +9,7 @@
 namespace c10 {
 
 // As in c10/cuda/CUDACachingAllocator.h, which cannot be included without the CUDA toolkit.
-class FreeMemoryCallback {  // NOLINT(cppcoreguidelines-special-member-functions)
+class FreeMemoryCallback {  // NOLINT(misc-use-internal-linkage)
  public:
   virtual ~FreeMemoryCallback() = default;
   virtual bool Execute() = 0;  // NOLINT(readability-identifier-naming)

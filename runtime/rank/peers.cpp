@@ -69,6 +69,7 @@ void Peers::welcome_all() {
     return waiting.empty();
   });
   std::vector<int> missing;
+  missing.reserve(waiting.size());
   for (const auto& [rank, answered] : waiting) missing.push_back(rank);
   if (!all_joined)
     throw Error(format_ranks(missing), " did not join within ", patience_.in_words(),

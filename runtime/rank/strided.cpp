@@ -111,7 +111,7 @@ void stream_bytes(char* to, const char* from, size_t bytes) {
     auto* target = static_cast<__m128i*>(aligned);
     for (from += bytes - rest; rest >= kLine; rest -= kLine) {
       for (size_t i = 0; i < kLine / sizeof(__m128i); ++i, from += sizeof(__m128i)) {
-        _mm_stream_si128(target++, _mm_loadu_si128(static_cast<const __m128i*>(static_cast<const void*>(from))));
+        _mm_stream_si128(target++, _mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
       }
     }
     _mm_sfence();

@@ -75,8 +75,8 @@ void TorchTensors::write(size_t target, const Box& box, const HostView& from) {
   Strided source{const_cast<char*>(from.data), box.size, from.strides, *dtype};
   // Stock DCP's items can start at any byte, and torch's kernels need aligned elements.
   std::vector<c10::complex<double>> aligned;
-  if (reinterpret_cast<uintptr_t>(from.data) % from.item_bytes != 0 &&
-      !(to.dtype == source.dtype && to.is_contiguous() && source.is_contiguous())) {
+  const bool bytewise = to.dtype == source.dtype && to.is_contiguous() && source.is_contiguous();
+  if (!bytewise && reinterpret_cast<uintptr_t>(from.data) % from.item_bytes != 0) {
     const int64_t span = position(relative_to({box.size, {}}, Dims(box.size.size(), 1)).offset, from.strides) + 1;
     aligned.resize((span * from.item_bytes / sizeof(aligned[0])) + 1);
     source.data =

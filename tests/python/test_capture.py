@@ -79,7 +79,7 @@ def test_what_follows_the_call_is_not_in_the_checkpoint(folder, device, memory, 
 @on_each_device
 def test_another_write_to_a_fenced_tensor_fails_that_save_only(folder, device):
     def run():
-        model, optimizer, extra = make(device)
+        model, optimizer, _extra = make(device)
         step(model, optimizer)
         weight = model[0].weight.data
         with Checkpointer(
@@ -121,7 +121,7 @@ def test_the_allocator_can_take_its_memory_back_during_the_drain(folder, device)
 
 def test_replicas_on_the_device_are_compared(folder):
     def run():
-        model, optimizer, extra = make("cpu")
+        model, _optimizer, extra = make("cpu")
         with Checkpointer(folder, model=model, extra=extra, config=QUIET) as checkpoints:
             original = model[0].weight[700, 3].item()
             model[0].weight.data[700, 3] *= 1 - 2 * rank()

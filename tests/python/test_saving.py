@@ -215,7 +215,8 @@ def test_forked_children_hold_neither_the_keeper_nor_its_memory(folder):
 
 
 def test_an_exit_without_close_finishes_the_save(folder):
-    script = "import stillframe, sys, torch; c = stillframe.Checkpointer(sys.argv[1], extra={'x': torch.ones(10**7)}); c.save(3)"
+    script = "import stillframe, sys, torch\n"
+    script += "c = stillframe.Checkpointer(sys.argv[1], extra={'x': torch.ones(10**7)})\nc.save(3)"
     subprocess.run([sys.executable, "-c", script, folder], check=True, timeout=60)
     assert (folder / "step-3" / "manifest.json").exists()
     assert keepers(folder) == []

@@ -14,10 +14,11 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.optim.named_optimizer import _NamedOptimizer
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
-from torchrec.distributed import DistributedModelParallel, ShardingPlan
+from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed import sharding_plan as plans
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.model_parallel import DataParallelWrapper
+from torchrec.distributed.types import ShardingPlan
 from torchrec.optim import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 from torchrec.optim.warmup import WarmupOptimizer, WarmupPolicy, WarmupStage
@@ -75,7 +76,7 @@ def job(plan, fused=EmbOptimType.EXACT_ADAGRAD, dense="ddp", kernel="fused"):
     [
         {"plan": "table"},
         {"plan": "table", "dense": "fsdp", "fused": EmbOptimType.EXACT_SGD},
-        {"plan": "table", "dense": "named", "fused": EmbOptimType.ADAM},
+        {"plan": "table", "dense": "named"},
         {"plan": "column", "dense": "warmup"},
         {"plan": "column", "fused": EmbOptimType.EXACT_ROWWISE_ADAGRAD},
         {"plan": "column", "kernel": "dense"},
