@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from workloads import Workload
 
-# DCP's writer process imports this file too, and reports every save.
+# DCP's writer process imports this file too, and would report every save.
 logging.disable(logging.INFO)
 
 CONFIG = {"log": {"level": "warning"}, "keep": {"last": 8}}

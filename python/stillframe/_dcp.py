@@ -186,7 +186,7 @@ def async_save(
     return future
 
 
-def _plan(load: Load, path: Path, live: Any, parent: MutableMapping[Any, Any] | None = None, key: Any = None) -> None:
+def _plan(load: Load, path: Path, live: Any, parent: Any = None, key: Any = None) -> None:
     name = name_of(path)
     if is_tensor(live):
         load.into(name, live) if name in load.source.entries else load.miss(name)
@@ -201,8 +201,7 @@ def _plan(load: Load, path: Path, live: Any, parent: MutableMapping[Any, Any] | 
         for child_key, child in live.items():
             _plan(load, (*path, str(child_key)), child, live, child_key)
     elif (saved := _trees.Restorer(load, in_place=True).restore(path, live)) is not _trees.ABSENT:
-        load.then.append(lambda: parent.__setitem__(key, saved))  # type: ignore[union-attr]
-    elif live != {}:  # DCP saves nothing for an empty dict.
+        load.then.append(lambda: parent.__setitem__(key, saved))    elif live != {}:  # DCP saves nothing for an empty dict.
         load.miss(name)
 
 

@@ -138,8 +138,12 @@ class JobState:
         for optimizer in self.optimizers:
             OptimizerLoader(optimizer, load, self._rank, redistributed).plan()
         modules = [part for part in (*self._extra.values(), *self._per_rank.values()) if isinstance(part, ModuleState)]
-        for part in (*self.models, *self.optimizers, *(part for part in modules if part.per_rank_key is None)):
-            load.expect_only_claimed(name_of(part.path))
+        for path in (
+            *self._objects.models,
+            *self._objects.optimizers,
+            *(part.path for part in modules if same_ranks or part.per_rank_key is None),
+        ):
+            load.expect_only_claimed(name_of(path))
         if same_ranks:
             self._restore_own(load, _trees.read_now(load, load.source, (*rank_path(self._rank), "own")))
         else:

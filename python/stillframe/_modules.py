@@ -2,7 +2,7 @@
 
 import functools
 from collections import OrderedDict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -81,7 +81,8 @@ class PlainModel:
             edits.undo()
 
     def _lift(self, module: nn.Module, edits: _Edits) -> nn.Module:
-        if traits := _traits(type(module)):
+        kind: type = type(module)
+        if traits := _traits(kind):
             child, is_fsdp2, has_tables = traits
             if has_tables:
                 torchrec.expose(module, self.flattened, self.aliases)
@@ -136,7 +137,7 @@ class PlainModel:
             return []
         return [name for name, _, persistent in self.tensors() if not persistent]
 
-    def finish_load(self, replaced: Mapping[str, Any]) -> None:
+    def finish_load(self, replaced: dict[str, Any]) -> None:
         """After tensors were filled in place, hands over the other values and runs what a load would run."""
         own = {
             id(tensor)

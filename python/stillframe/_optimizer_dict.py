@@ -152,7 +152,7 @@ def by_name(given: Mapping[Any, Any], optimizers: OptimizerState) -> dict[str, A
         for group, members in zip(groups, live, strict=True)
         for key, slot in zip(group["params"], members, strict=True)
     }
-    result = dict(given) | {
+    result: dict[str, Any] = dict(given) | {
         "state": {},
         "param_groups": [group | {"params": [slots[key].name for key in group["params"]]} for group in groups],
     }

@@ -185,9 +185,7 @@ class OptimizerLoader:
             )
             return {}
         if odd := [slot.name for slot, items in zip(slots, saved, strict=True) if items.keys() != saved[0].keys()]:
-            load.conflict(
-                f"{slots[0].name} and {odd[0]} share a flat parameter here, but not all items of their state"
-            )
+            load.conflict(f"{slots[0].name} and {odd[0]} share a flat parameter here, but not all items of their state")
             return {}
         if not parameter.numel():
             return {}
@@ -211,7 +209,7 @@ class OptimizerLoader:
 
     def _state_tied_to_layout(self, slots: list[Slot]) -> State:
         load = self._load
-        values = {}
+        values: State = {}
         for slot in slots:
             saved = _trees.read_now(load, load.source, self._live.layout_paths(slot, self._rank)[1])
             if saved is _trees.ABSENT and slot.member and not slot.parameter.numel():

@@ -33,7 +33,7 @@ def _parts(value: Any) -> tuple[Sequence[int], list[tuple[torch.Tensor, Sequence
         return value.shape, [
             (local.wait() if isinstance(local, AsyncCollectiveTensor) else local, Regions().of(value).offset)
         ]
-    owner = value._local_tensor if isinstance(value, DTensor) else value
+    owner: Any = value._local_tensor if isinstance(value, DTensor) else value
     offsets = [chunk.offsets for chunk in owner.__create_chunk_list__()]
     items = [] if isinstance(value, DTensor) else value.__create_write_items__("", value)
     shape = items[0].tensor_data.size if items else value.shape
@@ -61,7 +61,7 @@ def host_copy(value: Any) -> torch.Tensor:
 
 
 def pieces(value: Any) -> Sequence[Piece]:
-    if isinstance(value, torch.nn.parameter.UninitializedTensorMixin):
+    if torch.nn.parameter.is_lazy(value):
         raise CheckpointError("belongs to a lazy module that has no shape yet. Run one forward pass first")
     if isinstance(value, AsyncCollectiveTensor):
         return ((value.wait(), None),)
