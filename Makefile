@@ -62,9 +62,10 @@ fuzz:
 	cmake --build build/fuzz --target fuzzers
 	scripts/fuzz build/fuzz $(FUZZ_SECONDS)
 
-# One rank for each GPU, or else two on the CPU.
+# One rank for each GPU, or else two on the CPU. malloc keeps freed memory, because page faults would
+# otherwise make a step's time vary by more than a save costs.
 bench: setup
-	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone \
+	OMP_NUM_THREADS=1 MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=17179869184 $(BIN)/torchrun --standalone \
 		--nproc-per-node $$($(BIN)/python -c 'import torch; print(torch.cuda.device_count() or 2)') benchmarks/run.py $(ARGS)
 
 lint: setup

@@ -48,6 +48,15 @@ std::string nearest_key(const std::string& unknown) {
   return best.second;
 }
 
+// yaml-cpp's own words for these are "illegal map value" or "unknown token".
+std::string likely_cause(const std::string& yaml) {
+  const auto has = [&](std::string_view text) { return yaml.find(text) != std::string::npos; };
+  if (has("\n\t")) return ". Indent with spaces, not tabs";
+  if (has("\xc2\xa0")) return ". It has a non-breaking space, as text from a web page may";
+  if (has("```")) return ". Remove the Markdown fence";
+  return has("\r") && !has("\n") ? ". Its lines end with CR alone; save it with LF or CRLF" : "";
+}
+
 class Parser {
  public:
   Parser(std::string source, bool show_lines) : source_(std::move(source)), show_lines_(show_lines) {}
@@ -58,7 +67,7 @@ class Parser {
     try {
       for (const YAML::Node& document : YAML::LoadAll(yaml)) read_section(document, "", document.Mark());
     } catch (const YAML::Exception& error) {
-      fail(error.mark, "this is not valid YAML: " + error.msg);
+      fail(error.mark, "this is not valid YAML: " + error.msg + likely_cause(yaml));
     }
     return config_;
   }

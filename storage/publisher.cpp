@@ -152,7 +152,10 @@ void Publisher::discard(const std::string& save_id) {
 
 void Publisher::empty_trash() {
   const std::vector<std::string> names = store_->list(kTrashFolder);
-  if (!names.empty()) store_->sync_folder("");  // A step's name must be gone for good before its files are.
+  if (names.empty()) return;
+  // A step's name must be gone for good before its files are.
+  store_->sync_folder(kTrashFolder);
+  store_->sync_folder("");
   for (const std::string& name : names) store_->remove(join(kTrashFolder, name));
 }
 

@@ -201,7 +201,8 @@ def _plan(load: Load, path: Path, live: Any, parent: Any = None, key: Any = None
         for child_key, child in live.items():
             _plan(load, (*path, str(child_key)), child, live, child_key)
     elif (saved := _trees.Restorer(load, in_place=True).restore(path, live)) is not _trees.ABSENT:
-        load.then.append(lambda: parent.__setitem__(key, saved))    elif live != {}:  # DCP saves nothing for an empty dict.
+        load.then.append(lambda: parent.__setitem__(key, saved))
+    elif live != {}:  # DCP saves nothing for an empty dict.
         load.miss(name)
 
 

@@ -43,6 +43,7 @@ TEST(Config, AnErrorHasTheFileTheLineAndTheCause) {
            {"save: {on_signals: [SIGKILL]}", "not .SIGKILL."},
            {"log: {level: info}\nlog: {level: debug}", "a.yaml:2: 'log' is given twice"},
            {"save: [", "not valid YAML"},
+           {"save:\n\tevery_steps: 1", "a.yaml:2: .* not tabs"},
            {std::string(60000, '['), "not valid YAML"},
            {std::string(70000, '#'), "at most 65536 bytes"}}) {
     EXPECT_THAT([text = yaml] { meaning(text); }, fails_with(message));
