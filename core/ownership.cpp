@@ -10,9 +10,10 @@ uint64_t anchor_id(const Described& described) {
   return std::hash<std::string>()(described.anchor.empty() ? described.entry.name : described.anchor);
 }
 
-uint64_t box_id(uint64_t anchor, const Box& box) {
+uint64_t box_id(uint64_t anchor, const Dims& shape, const Box& box) {
   uint64_t id = mix(anchor, box.size.size());
-  for (size_t d = 0; d < box.size.size(); ++d) id = mix(mix(id, box.offset[d]), box.size[d]);
+  for (size_t d = 0; d < std::min(shape.size(), box.size.size()); ++d)
+    id = mix(mix(mix(id, shape[d]), box.offset[d]), box.size[d]);
   return id;
 }
 
@@ -29,7 +30,7 @@ std::vector<Holding> holdings_of(const Description& description) {
       if (bytes == 0) continue;
       // The anchor itself decides who writes what all its holders have whole, such as Adam's step.
       if (seen.insert(anchor).second) holdings.push_back({anchor, 1});
-      const uint64_t id = box_id(anchor, chunk.box);
+      const uint64_t id = box_id(anchor, described.entry.shape, chunk.box);
       if (!described.entry.is_value() && seen.insert(id).second) holdings.push_back({id, bytes});
     }
   }
@@ -72,7 +73,7 @@ Ownership::Ownership(const std::vector<Holding>& holdings, const std::vector<Dut
 Duty Ownership::duty(const Described& described, const Box& box) const {
   if (alone_ || described.entry.sharing != Sharing::replicated) return Duty::sole_holder;
   const uint64_t anchor = anchor_id(described);
-  auto found = duties_.find(box_id(anchor, box));
+  auto found = duties_.find(box_id(anchor, described.entry.shape, box));
   if (found == duties_.end() && box.size == described.entry.shape) found = duties_.find(anchor);
   return found == duties_.end() ? Duty::writer : found->second;
 }

@@ -92,7 +92,16 @@ void bind_session(py::module_& module) {
       .def("describe", &Describer::describe);
   py::class_<Save, SavePtr>(module, "Save")
       .def_readonly("step", &Save::step)
-      .def_property_readonly("error", [](const Save& save) { return lenient_text(save.failure); });
+      .def_property_readonly(
+          "error",
+          [](const Save& save) {
+            return lenient_text(save.outcome
+                                    ? save.failure
+                                    : concat("the Checkpointer ended before the save of step ", save.step, " did"));
+          })
+      .def_property_readonly("capture_error", [](const Save& save) {
+        return lenient_text(save.capture_error.empty() ? "" : save.failure);
+      });
   py::class_<Crew, std::shared_ptr<Crew>>(module, "Crew").def(py::init(&make_crew));
 
   py::class_<Session, std::shared_ptr<Session>> session(module, "Session");

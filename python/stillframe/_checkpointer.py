@@ -51,8 +51,8 @@ class SaveHandle:
         """Returns once this rank's state is with the keeper, which writes it even if the trainer dies."""
         if session := self._session():
             session.await_capture(self._save)
-        elif self._save.error:
-            raise CheckpointError(self._save.error)
+        elif self._save.capture_error:
+            raise CheckpointError(self._save.capture_error)
 
     def wait(self) -> None:
         """Returns once the checkpoint is committed, or for a snapshot, once every rank has captured it."""

@@ -35,6 +35,7 @@ class Describer:
 class Save:
     step: int
     error: str
+    capture_error: str
 
 class Crew:
     def __init__(self, device: Device, config: Config, log_path: str, rank: int) -> None: ...

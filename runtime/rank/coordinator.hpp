@@ -61,6 +61,13 @@ class Coordinator : Immovable {
  private:
   using Lock = std::unique_lock<std::mutex>;
 
+  static constexpr std::chrono::milliseconds kDeadlineTick{250};
+  static constexpr std::chrono::seconds kDeadlineGrace{2};
+  /// Ranks vote from a thread that training does not hold up, so one that needs longer than this is gone.
+  static constexpr std::chrono::seconds kStopVoteWait{10};
+
+  static std::string round_ballot(int64_t round) { return concat("round/", round); }
+
   void on(int64_t position, const protocol::Outcome& outcome);
   void on(int64_t position, const protocol::Left& left);
   void on(int64_t position, const notice::Proposal& proposal);

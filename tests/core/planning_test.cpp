@@ -49,6 +49,16 @@ TEST(Planner, UnderAnyLayoutEachByteOfLaterStateIsWrittenOnce) {
   }
 }
 
+TEST(Planner, AShardIsWrittenEvenIfAReplicaUnderItsAnchorHasTheSameBox) {
+  std::vector<Description> ranks;
+  for (const int64_t rank : {0, 1}) {
+    ranks.push_back({tensor_named("sharded", {4}, {{2 * rank}, {2}}), tensor_named("replica", {2}, whole({2}))});
+    if (rank == 0) ranks[0].push_back(tensor_named("ballast", {9}, whole({9})));
+    ranks.back()[0].anchor = ranks.back()[1].anchor = "ema";
+  }
+  EXPECT_EQ(merge(plan_ranks(ranks, ranks)).find("sharded")->chunks.size(), 2);
+}
+
 TEST(Planner, CutsLargeBoxesAndGivesFrozenTensorsTheirOwnFile) {
   Description description{tensor_named("frozen", {3}, whole({3})),
                           tensor_named("big", {3, 100'000'000}, whole({3, 100'000'000}))};

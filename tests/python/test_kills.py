@@ -116,6 +116,21 @@ def test_a_clean_close_writes_no_snapshot_and_an_exception_does(folder):
     wait_until((folder / "step-1").exists)
 
 
+def test_a_handle_does_not_claim_a_commit_that_it_never_saw(folder):
+    def run():
+        job = Counting(folder)
+        if rank() == 0:
+            with contextlib.suppress(ZeroDivisionError), job.checkpoints:
+                handle = job.save(1)
+                raise ZeroDivisionError
+            handle.wait_captured()
+            with pytest.raises(CheckpointError, match="ended before the save of step 1 did"):
+                handle.wait()
+        barrier()
+
+    run_ranks(2, run)
+
+
 def test_a_crash_loop_does_not_evict_good_checkpoints(folder):
     def run(saves):
         job = Counting(folder, keep={"last": 2}, **EVERY_STEP)

@@ -31,7 +31,7 @@ class Cluster:
 
     def run_steps(self, count):
         target = self.step() + count
-        wait_until(lambda: self.step() >= target, 100)
+        wait_until(lambda: self.step() >= target, 70)
 
     def start(self, options, config, last_step=FOREVER, prefix=()):
         command = [
@@ -118,14 +118,16 @@ def test_preemption_saves_once_and_stops_with_loader_workers_alive(cluster):
     assert keepers(cluster.folder) == []
 
 
-def test_torchrun_restarts_a_killed_job_from_memory_and_loses_one_step_at_most(cluster):
+def test_torchrun_restarts_a_killed_job_from_memory_and_loses_one_step_at_most(cluster, monkeypatch):
+    # In the agent's store, gloo would find the addresses of the dead ranks.
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     cluster.start(
         ["--standalone", "--nproc-per-node=2", "--max-restarts=1"], SNAPSHOTS | {"save": {"on_signals": ["SIGTERM"]}}
     )
     cluster.run_steps(5)
     victim = next(event[4] for event in cluster.events("step") if event[2] == 1)
     os.kill(victim, signal.SIGKILL)
-    wait_until(lambda: len(cluster.events("restored")) == 2, 100)
+    wait_until(lambda: len(cluster.events("restored")) == 2, 70)
     reached = max(event[1] for event in cluster.events("step") if event[4] == victim)
     assert {tuple(event[:2]) for event in cluster.events("restored")} in [
         {("restored from memory", step)} for step in (reached, reached + 1)
@@ -137,7 +139,7 @@ def test_a_lost_node_and_restarts_on_fewer_and_more_nodes(cluster):
     def restart(nodes, last_step=FOREVER):
         seen = len(cluster.events("restored"))
         agents = cluster.start_nodes(nodes, SNAPSHOTS | {"save": {"every_steps": 1}}, last_step)
-        wait_until(lambda: len(cluster.events("restored")) == seen + len(nodes), 100)
+        wait_until(lambda: len(cluster.events("restored")) == seen + len(nodes), 70)
         (step,) = {event[1] for event in cluster.events("restored")[seen:]}
         return agents, step
 
