@@ -71,9 +71,18 @@ class RawDisk:
         os.fsync(descriptor)
         os.close(descriptor)
 
-    def write(self) -> float:
+    def start(self) -> None:
         self._path = self._path.with_name(self._path.name + "+")
-        return timed(lambda: self._move(os.O_WRONLY | os.O_CREAT, os.pwritev))
+        self._writing = ThreadPoolExecutor(1).submit(self._move, os.O_WRONLY | os.O_CREAT, os.pwritev)
+
+    def before_update(self) -> None:
+        """It copies nothing, so nothing waits for it."""
+
+    def done(self) -> bool:
+        return self._writing.done()
+
+    def wait(self) -> None:
+        self._writing.result()
 
     def read(self) -> float:
         return timed(lambda: self._move(os.O_RDONLY, os.preadv))

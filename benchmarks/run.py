@@ -53,7 +53,10 @@ class Benchmark:
         )
 
         disk = RawDisk(self._folder, size)
-        commits, raw = zip(*((call_to_commit(ours), disk.write()) for _ in range(self._repeats)), strict=True)
+        self._report(
+            "lost per save", lost, "`O_DIRECT` write alone", self._samples(lambda: lost_time(work, disk), slow=True)
+        )
+        commits, raw = zip(*((call_to_commit(ours), call_to_commit(disk)) for _ in range(self._repeats)), strict=True)
         self._report(
             "call to commit",
             list(commits),

@@ -64,7 +64,9 @@ def job(plan, fused=EmbOptimType.EXACT_ADAGRAD, dense="ddp", kernel="fused"):
     )
     parameters = dict(in_backward_optimizer_filter(model.named_parameters()))
     if dense == "named":
-        return Job(model, [model.fused_optimizer, _NamedOptimizer(parameters, torch.optim.Adam)])
+        named = _NamedOptimizer(parameters, torch.optim.Adam)
+        named.zero_grad = named._optimizer.zero_grad  # The inherited one fails.
+        return Job(model, [model.fused_optimizer, named])
     combined = CombinedOptimizer([model.fused_optimizer, KeyedOptimizerWrapper(parameters, torch.optim.Adam)])
     return Job(
         model, WarmupOptimizer(combined, [WarmupStage(WarmupPolicy.LINEAR, 9, 0.1)]) if dense == "warmup" else combined

@@ -91,20 +91,19 @@ class WrapperState(Plain):
         self.optimizer = optimizer
         self.groups = []
         stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        self._own = {
-            name: optimizer.state[key]
-            for name, key in optimizer.params.items()
-            if id(key) not in stepped and key in optimizer.state
-        }
+        self._keys = {name: key for name, key in optimizer.params.items() if id(key) not in stepped}
 
     def read(self) -> tuple[Mapping[int, State], dict[Any, Any]]:
-        return {}, self._own
+        state = self.optimizer.state
+        return {}, {name: state[key] for name, key in self._keys.items() if key in state}
 
     def write(
         self, state: list[tuple[torch.Tensor, State]], settings: list[dict[str, Any]], other: dict[Any, Any]
     ) -> None:
-        for name in self._own.keys() & other.keys():
-            self._own[name].update(other[name])
+        for name, key in self._keys.items():
+            self.optimizer.state.pop(key, None)
+            if name in other:
+                self.optimizer.state[key] = other[name]
         self.optimizer.post_load_state_dict()
 
     def can_fence(self) -> bool:
