@@ -62,6 +62,7 @@ class Getter:
             result = self._model_state(submodules) if with_model else {}, self._optimizer_state(state)
             if needs_peers or self._load.has_pieces():
                 self._load.prepare()()
+        del self._load, self._source  # The optimizer's dict refers to this object, and must not keep the model's.
         return result if self._receives else ({}, {})
 
     def _convert(self, path: tuple[Any, ...], value: Any, like: torch.Tensor | None) -> Any:

@@ -55,6 +55,7 @@ class Load:
     def __init__(self, source: Source, layouts: Layouts, device: torch.device, strict: bool, cast: bool) -> None:
         self.source, self.layouts, self.device, self.strict, self.cast = source, layouts, device, strict, cast
         self._reused: set[int] = set()
+        self._fresh: dict[str, torch.Tensor] = {}
         self.findings = Findings()
         self.claimed: set[str] = set()
         self.untouched: list[str] = []
@@ -151,10 +152,12 @@ class Load:
         self.then.append(scatter)
 
     def fresh(self, name: str, device: torch.device | None = None) -> torch.Tensor:
-        """A new, whole tensor that will hold an entry."""
+        """A new, whole tensor that will hold an entry. Tied names get the same one."""
         stored = self.source.entries[name]
         self.claimed.add(name)
-        tensor = torch.empty(
+        if (tensor := self._fresh.get(stored.alias_of or name)) is not None:
+            return tensor
+        tensor = self._fresh[stored.alias_of or name] = torch.empty(
             stored.shape, dtype=stored.dtype, device=device or (self.device if stored.on_accelerator else "cpu")
         )
         self._pieces.append((name, tensor, None))

@@ -162,6 +162,7 @@ class Restorer:
         self._in_place = in_place
         self._guessed = False
         self._filled: set[int] = set()
+        self._seen: set[str] = set()
 
     def restore(self, path: Path, live: Any = ABSENT) -> Any:
         """Returns ABSENT if nothing was saved at the path."""
@@ -200,8 +201,10 @@ class Restorer:
 
     def _leaf(self, name: str, live: Any, in_place: bool) -> Any:
         load = self._load
-        if (stored := load.source.entries.get(name)) is None:
-            raise CheckpointError(f"the checkpoint refers to '{name}', which it does not hold")
+        # Repeating a name would let a small file ask for any amount of memory.
+        if (stored := load.source.entries.get(name)) is None or name in self._seen:
+            raise CheckpointError(f"the checkpoint refers to '{name}' more often than it holds it")
+        self._seen.add(name)
         if stored.dtype is None:
             value = load.value(name)
             return self._keep_container(live, value) if in_place else value

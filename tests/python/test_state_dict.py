@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -112,6 +113,17 @@ def test_what_is_got_can_be_set(layout, flags):
         assert_same(tuple(map(localised, state)), given)  # The caller's dict is unchanged, and not shared.
 
     run_ranks(3, run)
+
+
+def test_the_optimizers_dict_does_not_keep_the_models_alive():
+    def run():
+        model, optimizer = whole(trained("fsdp2"))
+        weight = weakref.ref(model["embed.weight"])
+        del model
+        assert weight() is None
+        assert optimizer["state"]
+
+    run_ranks(2, run)
 
 
 def test_a_zero_state_dict_loads_into_a_plain_optimizer():
