@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
+#include <memory>
 #include <mutex>
 #include <set>
 
@@ -14,6 +15,8 @@
 namespace stillframe {
 namespace {
 
+constexpr int kMadviseCollapse = 25;  // Linux 6.1; older C libraries do not name it.
+constexpr uint64_t kHugePageBytes = 2 * kMiB;
 constexpr uint64_t kGrowthBytes = 64 * kMiB;
 constexpr uint64_t kMemoryLeftFree = 128 * kMiB;
 
@@ -33,6 +36,14 @@ OpenBuffers& open_buffers() {
     return new OpenBuffers;
   }();
   return *buffers;
+}
+
+// Scattered small pages halve the rate of direct I/O, and are slow to map in a second process. Most
+// systems give shared memory huge pages only when asked to collapse it, which needs one page in each.
+void allocate(std::span<char> memory) {
+  for (uint64_t page = 0; page < memory.size(); page += kHugePageBytes) memory[page] = 0;
+  ::madvise(memory.data(), memory.size(), kMadviseCollapse);
+  for (uint64_t page = 0; page < memory.size(); page += kPageBytes) memory[page] = 0;
 }
 
 Descriptor create_memory_file() {
@@ -60,11 +71,19 @@ SharedBuffer::~SharedBuffer() {
 }
 
 void SharedBuffer::map(uint64_t file_bytes) {
-  void* address = mapping_.empty() ? ::mmap(nullptr, file_bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file_.get(), 0)
-                                   : ::mremap(mapping_.data(), mapping_.size(), file_bytes, MREMAP_MAYMOVE);
-  if (address == MAP_FAILED)
+  if (!mapping_.empty()) ::munmap(mapping_.data(), mapping_.size());
+  mapping_ = {};
+  // Huge pages are mapped only at an aligned address, so reserve more and give the ends back.
+  size_t room = file_bytes + kHugePageBytes;
+  void* const reserved = ::mmap(nullptr, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  void* address = reserved;
+  if (reserved == MAP_FAILED || ::mmap(std::align(kHugePageBytes, file_bytes, address, room), file_bytes,
+                                       PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file_.get(), 0) == MAP_FAILED) {
     throw Error("cannot map ", format_bytes(file_bytes), " of shared memory: ", system_message());
+  }
   mapping_ = {static_cast<char*>(address), file_bytes};
+  ::munmap(reserved, file_bytes + kHugePageBytes - room);
+  ::munmap(mapping_.data() + file_bytes, room - file_bytes);
   for (const int advice : {MADV_DONTFORK, MADV_DONTDUMP, MADV_HUGEPAGE}) ::madvise(address, file_bytes, advice);
 }
 
@@ -83,9 +102,9 @@ void SharedBuffer::resize(uint64_t bytes, const std::atomic<bool>& cancelled) {
     if (::ftruncate(file_.get(), static_cast<off_t>(after)) != 0)
       throw Error("cannot resize shared memory: ", system_message());
     map(after);
-    if (after <= before || ::madvise(mapping_.data() + before, after - before, MADV_POPULATE_WRITE) == 0) continue;
-    for (uint64_t page = before; page < after; page += kPageBytes) mapping_[page] = 0;
+    if (after > before) allocate(mapping_.subspan(before));
   }
+  if (!cancelled) ::madvise(mapping_.data(), mapping_.size(), MADV_POPULATE_WRITE);
 }
 
 }  // namespace stillframe
