@@ -39,8 +39,8 @@ from stillframe.adapters.loaders import WorkerShield
 class SaveHandle:
     """A save or snapshot that has started."""
 
-    def __init__(self, session: _native.Session, save: _native.Save) -> None:
-        self._session = weakref.ref(session)
+    def __init__(self, owner: "Checkpointer", save: _native.Save) -> None:
+        self._owner = owner
         self._save = save
 
     @property
@@ -49,21 +49,21 @@ class SaveHandle:
 
     def wait_captured(self) -> None:
         """Returns once this rank's state is with the keeper, which writes it even if the trainer dies."""
-        if session := self._session():
+        if session := self._owner._session:
             session.await_capture(self._save)
         elif self._save.capture_error:
             raise CheckpointError(self._save.capture_error)
 
     def wait(self) -> None:
         """Returns once the checkpoint is committed, or for a snapshot, once every rank has captured it."""
-        if session := self._session():
+        if session := self._owner._session:
             session.await_outcome(self._save)
         elif self._save.error:
             raise CheckpointError(self._save.error)
 
     def done(self) -> bool:
         """Whether `wait` would return or raise at once."""
-        session = self._session()
+        session = self._owner._session
         return session is None or session.is_done(self._save)
 
 
@@ -187,8 +187,7 @@ class Checkpointer:
         return self._session
 
     def _start(self, step: int, durable: bool) -> SaveHandle:
-        session = self._open_session()
-        return SaveHandle(session, session.save(step, durable, self._live_state))
+        return SaveHandle(self, self._open_session().save(step, durable, self._live_state))
 
     def save(self, step: int) -> SaveHandle:
         """Starts to save the state as it is now. If the previous save has not ended, it waits for that first."""
