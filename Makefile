@@ -22,7 +22,8 @@ $(VENV)/.ready: $(REQUIREMENTS) scripts/install-system-packages
 
 setup: $(VENV)/.ready
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable . \
-		-Cbuild-dir=$(BUILD) -Ccmake.define.CMAKE_CXX_COMPILER_LAUNCHER=ccache -Ccmake.define.STILLFRAME_TESTS=ON
+		--config-settings=build-dir=$(BUILD) --config-settings=cmake.define.STILLFRAME_TESTS=ON \
+		--config-settings=cmake.define.CMAKE_CXX_COMPILER_LAUNCHER=ccache
 
 demo: setup
 	$(BIN)/python examples/demo.py
