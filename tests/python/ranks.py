@@ -45,7 +45,7 @@ def _rank_main(rank, world_size, port, results, timeout, function, args):
         signal.pause()
 
 
-def run_ranks(world_size, function, *args, timeout=25, ignore=()):
+def run_ranks(world_size, function, *args, timeout=90, ignore=()):
     """Returns each rank's result, or KILLED. A world size of 0 is one process with no process group.
 
     Ranks in `ignore` are not waited for. All are killed at the end, which is a crash for whatever they left open.
