@@ -36,13 +36,15 @@ auto handler_for(std::shared_ptr<State> state) {
 template <class R, class Handle>
 auto mailbox_for(caf::actor_system& system, const Handle& handle) {
   return [&system, handle](R request, std::function<void(Reply<R>)> on_reply) {
-    system.spawn([handle, request = std::move(request), on_reply = std::move(on_reply)](caf::event_based_actor* self) {
-      self->request(handle, caf::infinite, request)
+    auto ask = [request = std::move(request), on_reply = std::move(on_reply)](caf::event_based_actor* self,
+                                                                              const Handle& to) {
+      self->request(to, caf::infinite, request)
           .then([on_reply](const Reply<R>& reply) { on_reply(reply); },
                 [on_reply](const caf::error&) {
                   on_reply({{}, std::make_exception_ptr(std::runtime_error("an actor has stopped"))});
                 });
-    });
+    };
+    system.spawn(std::move(ask), handle);  // With no argument, CAF 0.17 dereferences a null pointer.
     let_go_of_system();
   };
 }
@@ -55,7 +57,9 @@ template <class State, class... Requests>
 void start_actor(caf::actor_system& system, const std::shared_ptr<State>& state, Actor<Requests...>& address) {
   using Handle = caf::typed_actor<typename caf::replies_to<Requests>::template with<Reply<Requests>>...>;
   const Handle handle = system.spawn<caf::detached>(
-      [state]() -> typename Handle::behavior_type { return {actor_detail::handler_for<Requests>(state)...}; });
+      [](const std::shared_ptr<State>& own) ->
+      typename Handle::behavior_type { return {actor_detail::handler_for<Requests>(own)...}; },
+      state);
   actor_detail::let_go_of_system();
   address = Actor<Requests...>(actor_detail::mailbox_for<Requests>(system, handle)...);
 }
