@@ -46,13 +46,15 @@ test-oldest:
 soak: setup
 	$(BIN)/pytest -q -m soak
 
+# TSan cannot see the atomics inside the prebuilt CAF library, so it reports every message as a race.
 sanitize:
 	scripts/install-system-packages
 	set -e; for tools in address,undefined thread; do \
 		cmake -S . -B build/$${tools%,*} $(NATIVE_ONLY) -DSTILLFRAME_TESTS=ON \
 			-DCMAKE_CXX_FLAGS="-fsanitize=$$tools -fno-sanitize-recover=all -g1"; \
 		cmake --build build/$${tools%,*} --target stillframe_tests; \
-		setarch -R build/$${tools%,*}/tests/stillframe_tests --gtest_brief=1; \
+		skipped=$$([ $$tools != thread ] || echo 'Actors.*'); \
+		setarch -R build/$${tools%,*}/tests/stillframe_tests --gtest_brief=1 --gtest_filter="-$$skipped"; \
 	done
 
 FUZZ_SECONDS ?= 60
