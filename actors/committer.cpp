@@ -30,12 +30,12 @@ class CommitterState : Immovable {
     return true;
   }
 
-  std::optional<uint64_t> handle(const TryCommit& request) {
+  TryCommit::Result handle(const TryCommit& request) {
     if (!publisher_.is_complete(request.save_id)) return std::nullopt;
-    const uint64_t bytes = commit(request.save_id);
+    const SaveFigures figures = commit(request.save_id);
     // Slow ranks may have added to earlier saves after those failed and were cleared.
     housekeeping([&] { discard_if([&](const std::string& id) { return is_earlier(id, request.save_id); }); });
-    return bytes;
+    return figures;
   }
 
   Nothing handle(const DiscardSave& request) {
@@ -77,19 +77,19 @@ class CommitterState : Immovable {
   }
 
  private:
-  uint64_t commit(const std::string& save_id) {
+  SaveFigures commit(const std::string& save_id) {
     const auto start = Clock::now();
     const Publisher::Published published = publisher_.commit(save_id);
     const SaveInfo& save = published.save;
     log_.write({Level::info, "committed",
-                concat("committed ", format_bytes(published.bytes), " from ", save.world_size,
+                concat("committed ", format_bytes(published.figures.bytes), " from ", save.world_size,
                        save.world_size == 1 ? " rank" : " ranks", save.rescued ? ", rescued from memory" : ""),
-                save.step, published.bytes, seconds_since(start)});
+                save.step, published.figures.bytes, seconds_since(start)});
     housekeeping([&] {
       for (const int64_t step : publisher_.retire(save))
         log_.write({Level::info, "retired", "deleted, as `keep` asks", step});
     });
-    return published.bytes;
+    return published.figures;
   }
 
   void finish_complete_saves() {

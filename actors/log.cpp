@@ -19,19 +19,6 @@ std::string dump(const nlohmann::ordered_json& value) {
   return value.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 
-// Names come from users and from files, and must not reach a terminal as control sequences.
-std::string printable(std::string_view text) {
-  std::string out;
-  for (size_t i = 0; i < text.size(); ++i) {
-    const auto byte = static_cast<uint8_t>(text[i]);
-    const bool c1_control = byte == 0xc2 && i + 1 < text.size() && static_cast<uint8_t>(text[i + 1]) < 0xa0;
-    if (c1_control) ++i;
-    out += byte < 0x20 || byte == 0x7f || c1_control ? fmt::format("\\x{:02x}", static_cast<uint8_t>(text[i]))
-                                                     : std::string(1, text[i]);
-  }
-  return out;
-}
-
 }  // namespace
 
 Log::Log(const std::string& path, const std::string& level)
@@ -66,6 +53,8 @@ void Log::write(const Event& event) const {
   if (event.step) line["step"] = *event.step;
   if (event.bytes) line["bytes"] = *event.bytes;
   if (event.seconds) line["seconds"] = *event.seconds;
+  if (event.waited) line["waited"] = *event.waited;
+  if (event.world_size) line["world_size"] = *event.world_size;
   line["message"] = event.message;
   file_->log(spdlog::level::info, dump(line));
 }

@@ -23,6 +23,9 @@ struct Event {
   std::optional<int64_t> step;
   std::optional<uint64_t> bytes;
   std::optional<double> seconds;
+  /// How long training stood still for it.
+  std::optional<double> waited;
+  std::optional<int> world_size;
 };
 
 /// One actor's voice in its process's JSON-lines file. Copies share the file. It never throws: a

@@ -7,6 +7,12 @@ if(torch_missing)
   message(FATAL_ERROR "Install torch first, and pass --no-build-isolation to pip.")
 endif()
 
+# The package compares this with the torch that it is imported under.
+file(STRINGS "${torch_root}/version.py" torch_version REGEX "^__version__ = ")
+string(REGEX MATCH "[0-9][^+'\"]*" torch_version "${torch_version}")
+file(WRITE "${PROJECT_BINARY_DIR}/_built_for.py" "TORCH = \"${torch_version}\"\n")
+install(FILES "${PROJECT_BINARY_DIR}/_built_for.py" DESTINATION stillframe COMPONENT python)
+
 add_library(ext::torch INTERFACE IMPORTED)
 # This also brings the pybind11 that torch was built with, which its Python types require.
 target_include_directories(ext::torch INTERFACE "${torch_root}/include")

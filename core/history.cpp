@@ -42,6 +42,15 @@ std::optional<Commit> newest(const History& history) {
   }
 }
 
+std::optional<Commit> newest_survivor(History history, const SaveInfo& save) {
+  std::erase_if(history, [&](const Commit& commit) { return commit.set_aside || commit.step == save.step; });
+  History after = history;
+  after.push_back(next_commit(history, save));
+  const std::vector<int64_t> retired = steps_to_retire(std::move(after), save);
+  std::erase_if(history, [&](const Commit& commit) { return std::ranges::count(retired, commit.step) > 0; });
+  return newest(history);
+}
+
 std::vector<int64_t> steps_to_retire(History history, const SaveInfo& save) {
   const KeepPolicy& keep = save.keep;
   if (keep.last == 0 && keep.every_steps == 0) return {};

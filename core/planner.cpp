@@ -1,6 +1,7 @@
 #include "core/planner.hpp"
 
 #include <algorithm>
+#include <map>
 #include <unordered_set>
 #include <utility>
 
@@ -10,19 +11,27 @@ namespace stillframe {
 namespace {
 
 constexpr uint64_t kChunkAlignment = 64;
+constexpr uint64_t kSmallestShelfBytes = 4 * kMiB;
+// One tensor that does change costs no more than about this much of its shelf.
+constexpr uint64_t kShelfFileBytes = kGiB;
 
 struct Unplaced {
   Copy copy;
   size_t chunk = 0;
+  uint32_t shelf = 0;
   bool frozen = false;
   bool shared = false;
 
-  // Frozen tensors get a file of their own. Within a file, what other ranks will read lies together,
-  // and so does what one device copy can drain.
-  auto order() const { return std::tuple(frozen, shared, copy.on_accelerator, copy.fenceable); }
+  // Within a file, what other ranks will read lies together, and so does what one device copy can drain.
+  auto order() const { return std::tuple(shelf, shared, copy.on_accelerator, copy.fenceable); }
 };
 
 void place(std::vector<Unplaced> chunks, const MarginsOf& margins_of, CapturePlan& result) {
+  std::map<uint32_t, uint64_t> shelf_bytes;
+  for (const Unplaced& chunk : chunks) shelf_bytes[chunk.shelf] += chunk.copy.bytes;
+  for (Unplaced& chunk : chunks) {
+    if (!chunk.frozen && shelf_bytes[chunk.shelf] < kSmallestShelfBytes) chunk.shelf = 0;
+  }
   std::ranges::stable_sort(chunks, {}, &Unplaced::order);
   std::vector<uint64_t>& files = result.plan.file_bytes;
   uint64_t file_start = 0;
@@ -37,7 +46,8 @@ void place(std::vector<Unplaced> chunks, const MarginsOf& margins_of, CapturePla
     end = chunk.offset + copy.bytes + margins.after;
     copy.offset = file_start + chunk.offset;
     result.copies.push_back(std::move(copy));
-    if (i + 1 == chunks.size() || chunks[i + 1].frozen != chunks[i].frozen) {
+    const uint32_t shelf = chunks[i].shelf;
+    if (i + 1 == chunks.size() || chunks[i + 1].shelf != shelf || (shelf != 0 && end >= kShelfFileBytes)) {
       files.push_back(round_up(std::exchange(end, 0), kPageBytes));
       file_start += files.back();
     }
@@ -70,7 +80,8 @@ CapturePlan make_plan(const Description& description, const Ownership& ownership
                   .on_accelerator = entry.on_accelerator,
                   .fenceable = described.fenceable};
         if (fingerprinted) result.replicas.push_back(copy);
-        if (duty != Duty::witness) unplaced.push_back({std::move(copy), entry.chunks.size(), described.frozen, shared});
+        if (duty != Duty::witness)
+          unplaced.push_back({std::move(copy), entry.chunks.size(), described.shelf, described.frozen, shared});
         entry.chunks.push_back({.box = std::move(box), .fingerprinted = fingerprinted});
       }
       ++tensor;

@@ -1,6 +1,7 @@
 #include "core/reshard.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 namespace stillframe {
 namespace {
@@ -18,8 +19,21 @@ Dims from_file_order(const Dims& dims, const std::vector<size_t>& order) {
 }
 
 Dims strides_in_file(const Read& read) {
-  if (read.order.empty()) return row_major_strides(read.chunk->box.size);
-  return from_file_order(row_major_strides(to_file_order(read.chunk->box.size, read.order)), read.order);
+  return read.strides.empty() ? row_major_strides(read.chunk->box.size) : read.strides;
+}
+
+// The chunk's dimensions from slowest to fastest in the file, if its elements lie there without gaps or repeats.
+std::optional<std::vector<size_t>> dense_order(const Read& read) {
+  std::vector<size_t> order(read.strides.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](size_t d) { return read.strides[d]; });
+  int64_t expected = 1;
+  for (size_t i = order.size(); i > 0; --i) {
+    const int64_t size = read.chunk->box.size[order[i - 1]];
+    if (size != 1 && read.strides[order[i - 1]] != expected) return std::nullopt;
+    expected *= size;
+  }
+  return order;
 }
 
 }  // namespace
@@ -44,6 +58,8 @@ std::pair<uint64_t, uint64_t> byte_range(const Read& read) {
   return {read.offset + (first * item_bytes), read.offset + ((last + 1) * item_bytes)};
 }
 
+bool can_deliver_in_parts(const Read& read) { return dense_order(read).has_value(); }
+
 void deliver(const Read& read, uint64_t begin, uint64_t end, const char* data, Destination& destination) {
   const Entry& entry = *read.wanted->entry;
   const Box& stored = read.chunk->box;
@@ -59,12 +75,13 @@ void deliver(const Read& read, uint64_t begin, uint64_t end, const char* data, D
   };
   const int64_t first = elements_before(begin);
   const int64_t last = elements_before(end);
-  if (last - first == volume(stored.size)) {
+  const auto order = dense_order(read);
+  if (!order || last - first == volume(stored.size)) {
     hand_over(read.overlap);
     return;
   }
-  for (const Box& box : boxes_of_range(to_file_order(stored.size, read.order), first, last)) {
-    const Box present{from_file_order(box.offset, read.order), from_file_order(box.size, read.order)};
+  for (const Box& box : boxes_of_range(to_file_order(stored.size, *order), first, last)) {
+    const Box present{from_file_order(box.offset, *order), from_file_order(box.size, *order)};
     if (const auto part = intersect(shifted_by(present, stored.offset), read.overlap)) hand_over(*part);
   }
 }

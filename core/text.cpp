@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <charconv>
 #include <iomanip>
 #include <random>
@@ -51,6 +52,24 @@ std::string format_ranks(const std::vector<int>& ranks) {
   numbers.reserve(ranks.size());
   for (const int rank : ranks) numbers.push_back(std::to_string(rank));
   return (ranks.size() == 1 ? "rank " : "ranks ") + format_list(numbers);
+}
+
+std::string printable(std::string_view text) {
+  const auto byte_at = [&](size_t i) { return i < text.size() ? static_cast<uint8_t>(text[i]) : uint8_t{0}; };
+  std::string out;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const uint8_t byte = byte_at(i);
+    const auto length = static_cast<size_t>(std::max(std::countl_one(byte), 1));
+    bool plain = byte >= 0x20 && (byte < 0x7f || (byte >= 0xc2 && byte <= 0xf4));
+    for (size_t next = 1; plain && next < length; ++next) plain = std::countl_one(byte_at(i + next)) == 1;
+    if (plain && (byte != 0xc2 || byte_at(i + 1) >= 0xa0)) {  // U+0080 to U+009F are controls too.
+      out += text.substr(i, length);
+      i += length - 1;
+    } else {
+      out += concat("\\x", std::hex, std::setfill('0'), std::setw(2), static_cast<int>(byte));
+    }
+  }
+  return out;
 }
 
 std::optional<int64_t> parse_count(std::string_view text) {

@@ -33,6 +33,9 @@ std::string format_list(const std::vector<std::string>& items);
 /// "rank 1" or "ranks 1, 3"
 std::string format_ranks(const std::vector<int>& ranks);
 
+/// Names come from users and from files, and must not reach a terminal as control sequences.
+std::string printable(std::string_view text);
+
 /// The number that `text` spells in plain decimal digits, with nothing around it.
 std::optional<int64_t> parse_count(std::string_view text);
 /// 16 random hexadecimal digits.

@@ -130,9 +130,9 @@ struct Lead {
   std::string launch;
 };
 
-/// Commits a save if all its receipts are there, and gives its size.
+/// Commits a save if all its receipts are there.
 struct TryCommit {
-  using Result = std::optional<uint64_t>;
+  using Result = std::optional<SaveFigures>;
   std::string save_id;
 };
 

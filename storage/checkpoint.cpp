@@ -1,18 +1,20 @@
 #include "storage/checkpoint.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
-#include <set>
+#include <utility>
 
 #include "core/error.hpp"
 #include "core/parallel.hpp"
 #include "storage/dcp_metadata.hpp"
+#include "storage/location.hpp"
+#include "storage/run_folder.hpp"
+#include "storage/weight_files.hpp"
 
 namespace stillframe {
 namespace {
 
-constexpr uint64_t kWindowBytes = 4 * kBlockBytes;
-constexpr size_t kReadThreads = 4;
 constexpr size_t kMaxOpenFiles = 64;
 constexpr uint64_t kMaxDcpMetadataBytes = 2 * kGiB;
 constexpr uint64_t kLargestItemBytes = 16;
@@ -29,57 +31,102 @@ class ValueBytes final : public Destination {
   std::vector<ArchivedValue>* values_;
 };
 
+ByteRange archive_of(const Contents& contents, const Chunk& chunk) {
+  return {chunk.offset, contents.archive_bytes.at({chunk.file, chunk.offset})};
+}
+
 }  // namespace
 
 /// The blocks of one stretch of a file that some reads need.
 struct Checkpoint::Window {
-  int32_t file = 0;
+  const DataFile* file = nullptr;
   uint64_t begin = UINT64_MAX;
   uint64_t end = 0;
   std::vector<const Read*> reads;
 };
 
-Checkpoint::Checkpoint(std::shared_ptr<const Store> store, std::string folder, const ItemBytesOf& item_bytes_of)
-    : store_(std::move(store)), folder_(std::move(folder)) {
-  const std::vector<std::string> names = store_->list(folder_);
-  // A lost manifest must not turn our checkpoint into DCP's, which would be read without hashes.
-  const bool ours =
-      std::ranges::any_of(names, [](const std::string& name) { return name == kManifestName || is_rank_file(name); });
-  if (!ours && std::ranges::find(names, kDcpMetadataName) == names.end())
-    throw Error("there is no checkpoint at ", store_->locate(folder_));
-  ours ? open_own(item_bytes_of) : open_dcp(item_bytes_of);
-  for (const DataFile& file : contents_->files) check_size(file);
+std::unique_ptr<Checkpoint> open_checkpoint(const std::string& location, Seat seat) {
+  const std::shared_ptr<const Store> store = open_store(location);
+  return std::make_unique<Checkpoint>(store, newest_folder(*store), seat);
 }
 
-void Checkpoint::open_own(const ItemBytesOf& item_bytes_of) {
-  const Manifest& manifest = manifest_.emplace(read_manifest(*store_, folder_));
-  std::vector<RankIndex> indexes(manifest.indexes.size());
-  run_in_parallel(indexes.size(), std::min(indexes.size() / 4, kReadThreads), [&](size_t rank, size_t) {
-    indexes[rank] = read_index(*store_, join(folder_, index_name(manifest.save_id(), rank)), manifest.indexes[rank]);
-  });
-  contents_ = std::make_unique<Contents>(merge_indexes(manifest.save_id(), indexes));
-  for (const Entry& entry : catalog().entries()) {
-    if (entry.is_value() || item_bytes_of(entry.dtype) == entry.item_bytes) continue;
-    throw Error("'", entry.name, "' has the dtype ", entry.dtype, " of ", entry.item_bytes,
-                " bytes, which this torch does not have");
+Checkpoint::Checkpoint(std::shared_ptr<const Store> store, std::string path, Seat seat)
+    : store_(std::move(store)), path_(std::move(path)), scratch_(store_->pace().threads) {
+  if (!store_->status(path_of(kManifestName))) {
+    open_foreign();
+    return;
   }
+  const Manifest& manifest = manifest_.emplace(read_manifest(*store_, path_));
+  if (seat.world_size == manifest.world_size) rank_ = seat.rank;
+  if (seat.world_size == manifest.world_size && seat.world_size > 1 && manifest.has_roster())
+    own_part_ = read_one_rank(*store_, path_, manifest, rank_);
 }
 
-void Checkpoint::open_dcp(const ItemBytesOf& item_bytes_of) {
-  const std::string bytes = store_->read_all(join(folder_, kDcpMetadataName), kMaxDcpMetadataBytes);
+void Checkpoint::open_foreign() {
+  const std::vector<std::string> names = store_->list(path_);
+  // A lost manifest must not turn our checkpoint into DCP's, which would be read without hashes.
+  if (std::ranges::any_of(names, is_rank_file)) throw Damage(locate(kManifestName), " is missing");
+  if (std::ranges::count(names, kDcpMetadataName) == 0) {
+    WeightFiles weights = read_weight_files(*store_, path_, names);
+    format_ = weights.is_safetensors ? Format::safetensors : Format::torch;
+    everything_ = std::move(weights.contents);
+    return;
+  }
+  format_ = Format::dcp;
+  const std::string bytes = store_->read_all(path_of(kDcpMetadataName), kMaxDcpMetadataBytes);
   try {
-    DcpContents dcp = parse_dcp_metadata(bytes, item_bytes_of);
-    contents_ = std::make_unique<Contents>(Contents{Catalog({Contribution{0, &dcp.plan, 0, {}}}), {}});
-    for (size_t i = 0; i < dcp.file_names.size(); ++i)
-      contents_->files.push_back({dcp.file_names[i], dcp.plan.file_bytes[i], {}});
-    archive_bytes_ = std::move(dcp.archive_bytes);
+    everything_ = parse_dcp_metadata(bytes);
   } catch (const Damage& damage) {
     throw Damage(locate(kDcpMetadataName), ": ", damage.what());
   }
 }
 
+std::string_view Checkpoint::format_name() const {
+  constexpr std::array<std::string_view, 4> kNames{"stillframe", "DCP", "safetensors", "torch.save"};
+  return kNames.at(static_cast<size_t>(format_));
+}
+
+const Contents& Checkpoint::everything() {
+  if (!everything_) everything_ = read_all_ranks(*store_, path_, manifest_.value_or(Manifest()), passed_over_);
+  return *everything_;
+}
+
+const Catalog& Checkpoint::catalog(int rank) {
+  return own_part_ && rank == rank_ ? own_part_->catalog : everything().catalog;
+}
+
+const Entry& Checkpoint::holder(const std::string& name, int rank, const Box* box) {
+  const auto holder_in = [&](const Catalog& names) -> const Entry& {
+    const Entry* entry = names.find(name, rank);
+    if (entry == nullptr) throw Error("the checkpoint has no '", name, "'");
+    return names.holder(*entry, rank);
+  };
+  const Entry& near = holder_in(catalog(rank));
+  if (!own_part_ || covers(near, box == nullptr ? whole(near.shape) : *box)) return near;
+  return holder_in(everything().catalog);
+}
+
+const Contents& Checkpoint::contents_of(const Entry& entry) const {
+  if (own_part_ && own_part_->catalog.owns(entry)) return *own_part_;
+  if (!everything_) throw Error("'", entry.name, "' is not of this checkpoint");
+  return *everything_;
+}
+
+std::optional<std::string> Checkpoint::attachment(const std::string& name) const {
+  if (!manifest_ || !manifest_->files.contains(name)) return std::nullopt;
+  std::string content = store_->read_all(path_of(name), kMaxIndexBytes);
+  if (hash_of(content).hex() != manifest_->files.at(name)) throw Damage(locate(name), " does not match its hash");
+  return content;
+}
+
+void Checkpoint::check_sizes() {
+  const Contents& known = own_part_ && !everything_ ? *own_part_ : everything();
+  if (std::exchange(checked_, &known) == &known) return;
+  run_in_parallel(known.files.size(), store_->pace().threads, [&](size_t i, size_t) { check_size(known.files[i]); });
+}
+
 void Checkpoint::check_size(const DataFile& file) const {
-  const auto status = store_->status(join(folder_, file.name));
+  const auto status = store_->status(path_of(file.name));
   if (!status) throw Damage(locate(file.name), " is missing");
   if (status->bytes < file.bytes || (manifest_ && status->bytes != file.bytes)) {
     throw Damage(locate(file.name), " has ", status->bytes, " bytes and should have ", file.bytes);
@@ -90,54 +137,70 @@ void Checkpoint::use_copy(const std::string& file_name, std::shared_ptr<const Re
   copies_[file_name] = std::move(copy);
 }
 
-std::shared_ptr<const Reader> Checkpoint::reader_of(int32_t file) {
-  const std::string& name = contents_->files[file].name;
-  if (const auto copy = copies_.find(name); copy != copies_.end()) return copy->second;
+std::shared_ptr<const Reader> Checkpoint::reader_of(const DataFile& file) {
+  if (const auto copy = copies_.find(file.name); copy != copies_.end()) return copy->second;
   const std::scoped_lock lock(readers_mutex_);
   if (readers_.size() > kMaxOpenFiles) readers_.clear();
-  std::shared_ptr<const Reader>& reader = readers_[file];
-  if (!reader) reader = store_->open(join(folder_, name));
+  std::shared_ptr<const Reader>& reader = readers_[file.name];
+  const bool weights = format_ == Format::safetensors || format_ == Format::torch;
+  if (!reader) reader = store_->open(path_of(file.name), weights ? FileKind::weights : FileKind::checkpoint);
   return reader;
+}
+
+void Checkpoint::locate_foreign(Read& read) {
+  const Contents& contents = contents_of(*read.wanted->entry);
+  if (format_ == Format::dcp) {
+    locate_elements(*reader_of(contents.files[read.chunk->file]), archive_of(contents, *read.chunk), read);
+  } else if (const auto found = contents.strides.find(read.wanted->entry->name); found != contents.strides.end()) {
+    read.strides = found->second;
+  }
+}
+
+std::vector<Checkpoint::Window> Checkpoint::plan_windows(const std::vector<Read>& reads) const {
+  const uint64_t window_bytes = store_->pace().read_bytes;
+  const uint64_t unit = manifest_ ? kBlockBytes : kPageBytes;
+  std::vector<Window> windows;
+  std::map<std::pair<const DataFile*, uint64_t>, Window> by_place;
+  for (const Read& read : reads) {
+    const DataFile* file = &contents_of(*read.wanted->entry).files[read.chunk->file];
+    const auto [begin, end] = byte_range(read);
+    if (!can_deliver_in_parts(read)) {
+      windows.push_back({file, begin, end, {&read}});
+      continue;
+    }
+    for (uint64_t start = begin / window_bytes * window_bytes; start < end; start += window_bytes) {
+      Window& window = by_place[{file, start}];
+      window.file = file;
+      window.begin = std::min(window.begin, std::max(start, begin / unit * unit));
+      window.end = std::max(window.end, std::min(start + window_bytes, round_up(end, unit)));
+      window.reads.push_back(&read);
+    }
+  }
+  for (auto& [place, window] : by_place) windows.push_back(std::move(window));
+  return windows;
 }
 
 void Checkpoint::read(const std::vector<Wanted>& wanted, Destination& destination, const std::atomic<bool>& cancelled) {
   std::vector<Read> reads = plan_reads(wanted);
-  run_in_parallel(manifest_ ? 0 : reads.size(), kReadThreads, [&](size_t i, size_t) {
-    locate_elements(*reader_of(reads[i].chunk->file), archive_of(*reads[i].chunk), reads[i]);
-  });
-  std::map<std::pair<int32_t, uint64_t>, Window> by_place;
-  for (const Read& read : reads) {
-    const auto [begin, end] = byte_range(read);
-    for (uint64_t start = begin / kWindowBytes * kWindowBytes; start < end; start += kWindowBytes) {
-      Window& window = by_place[{read.chunk->file, start}];
-      window.file = read.chunk->file;
-      window.begin = std::min(window.begin, std::max(start, begin / kBlockBytes * kBlockBytes));
-      window.end = std::max(window.end, std::min(start + kWindowBytes, round_up(end, kBlockBytes)));
-      window.reads.push_back(&read);
-    }
-  }
-  std::vector<const Window*> windows;
-  windows.reserve(by_place.size());
-  for (const auto& [place, window] : by_place) windows.push_back(&window);
-  std::vector<Scratch> scratch(kReadThreads);
-  run_in_parallel(windows.size(), kReadThreads, [&](size_t i, size_t worker) {
+  run_in_parallel(manifest_ ? 0 : reads.size(), format_ == Format::dcp ? scratch_.size() : 1,
+                  [&](size_t i, size_t) { locate_foreign(reads[i]); });
+  const std::vector<Window> windows = plan_windows(reads);
+  run_in_parallel(windows.size(), scratch_.size(), [&](size_t i, size_t worker) {
     if (cancelled) throw Error("the read was cancelled");
-    read_window(*windows[i], destination, scratch[worker]);
+    read_window(windows[i], destination, scratch_[worker]);
   });
 }
 
 void Checkpoint::read_window(const Window& window, Destination& destination, Scratch& scratch) {
-  const DataFile& file = contents_->files[window.file];
-  // In DCP's files an element can straddle the window's end.
+  const DataFile& file = *window.file;
+  // In other formats an element can straddle the window's end.
   const uint64_t bytes = std::min(window.end + (manifest_ ? 0 : kLargestItemBytes), file.bytes) - window.begin;
-  const auto reader = reader_of(window.file);
+  const auto reader = reader_of(file);
   const Bytes data = reader->read(window.begin, bytes, scratch);
   if (data.size() != bytes) throw Damage(locate(file.name), " is cut short");
   (copies_.contains(file.name) ? from_memory_ : from_storage_) += bytes;
-  for (uint64_t at = 0; manifest_ && at < bytes; at += kBlockBytes) {
-    const uint64_t block = window.begin + at;
-    if (hash_of(data.subspan(at, std::min(kBlockBytes, bytes - at))) == file.block_hashes[block / kBlockBytes])
-      continue;
+
+  for (const uint64_t block : wrong_blocks(file, window.begin, data)) {
     std::set<std::string> names;
     for (const Read* read : window.reads) {
       const auto [begin, end] = byte_range(*read);
@@ -150,6 +213,7 @@ void Checkpoint::read_window(const Window& window, Destination& destination, Scr
 }
 
 std::vector<ArchivedValue> Checkpoint::read_values(const std::vector<const Entry*>& entries) {
+  check_sizes();
   std::vector<ArchivedValue> values(entries.size());
   std::vector<Wanted> wanted;
   for (size_t i = 0; i < entries.size(); ++i) {
@@ -159,11 +223,13 @@ std::vector<ArchivedValue> Checkpoint::read_values(const std::vector<const Entry
       values[i].pickle.resize(entry.shape[0]);
       wanted.push_back({&entry, whole(entry.shape), i});
     } else {
-      values[i] = read_archived_value(*reader_of(entry.chunks.at(0).file), archive_of(entry.chunks.at(0)));
+      const Contents& contents = contents_of(entry);
+      const Chunk& chunk = entry.chunks.at(0);
+      values[i] = read_archived_value(*reader_of(contents.files[chunk.file]), archive_of(contents, chunk));
     }
   }
   ValueBytes destination(values);
-  read(wanted, destination, false);
+  read(wanted, destination);
   return values;
 }
 

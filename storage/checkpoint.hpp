@@ -1,11 +1,10 @@
 #pragma once
 
 #include <atomic>
-#include <map>
 #include <mutex>
 
+#include "storage/contents.hpp"
 #include "storage/dcp_reader.hpp"
-#include "storage/manifest.hpp"
 
 namespace stillframe {
 
@@ -14,47 +13,81 @@ struct ReadTotals {
   uint64_t from_memory = 0;
 };
 
-/// A committed checkpoint, stillframe's or stock DCP's, that is open for reading. Opening checks the
-/// manifest, the indexes and the files' sizes. Reading checks every block that it touches.
+/// Who is reading.
+struct Seat {
+  int rank = 0;
+  size_t world_size = 0;
+};
+
+/// A checkpoint that is open for reading: stillframe's, stock DCP's, safetensors or `torch.save`. Reading
+/// checks the hash of every block that it touches, where the format has hashes.
 class Checkpoint : Immovable {
  public:
-  Checkpoint(std::shared_ptr<const Store> store, std::string folder, const ItemBytesOf& item_bytes_of);
+  enum class Format : uint8_t { stillframe, dcp, safetensors, torch };
 
-  /// Nothing if stock DCP wrote it.
+  /// `path` is a folder, or a file of weights. A reader whose seat is of the world size that saved it
+  /// starts with only its own part. The others' are read if it asks for something that it did not hold.
+  Checkpoint(std::shared_ptr<const Store> store, std::string path, Seat seat = {});
+
+  Format format() const { return format_; }
+  std::string_view format_name() const;
+  std::string locate(const std::string& name = "") const { return store_->locate(path_of(name)); }
+  const Store& store() const { return *store_; }
+  std::string path_of(const std::string& name) const { return name.empty() ? path_ : join(path_, name); }
+  /// Nothing unless stillframe wrote it.
   const std::optional<Manifest>& manifest() const { return manifest_; }
-  const Catalog& catalog() const { return contents_->catalog; }
+  /// The rank whose versions the reader gets: its own, or at another world size the lowest.
+  int rank() const { return rank_; }
   ReadTotals totals() const { return {from_storage_, from_memory_}; }
 
+  /// All that `rank` may ask for.
+  const Catalog& catalog(int rank);
+  const Contents& everything();
+  /// Lets `everything` save the memory of names that start with `prefix`.
+  void pass_over(std::string prefix) { passed_over_ = std::move(prefix); }
+  /// The entry whose chunks hold a box, by default all, of a name as `rank` saved it.
+  const Entry& holder(const std::string& name, int rank, const Box* box = nullptr);
+  /// A file that the manifest has a hash for, or nothing if it has none of that name.
+  std::optional<std::string> attachment(const std::string& name) const;
+
+  /// Throws Damage if a file that has become known since the last call is missing or has the wrong size.
+  void check_sizes();
+  void check_size(const DataFile& file) const;
   /// Reads a data file from a copy in memory. It is checked against the same hashes.
   void use_copy(const std::string& file_name, std::shared_ptr<const Reader> copy);
 
+  std::shared_ptr<const Reader> reader_of(const DataFile& file);
   /// Streams the wanted boxes to `destination`, on several threads. Setting `cancelled` stops it.
-  void read(const std::vector<Wanted>& wanted, Destination& destination, const std::atomic<bool>& cancelled);
+  void read(const std::vector<Wanted>& wanted, Destination& destination, const std::atomic<bool>& cancelled = false);
   std::vector<ArchivedValue> read_values(const std::vector<const Entry*>& entries);
 
  private:
   struct Window;
 
-  void open_own(const ItemBytesOf& item_bytes_of);
-  void open_dcp(const ItemBytesOf& item_bytes_of);
-  void check_size(const DataFile& file) const;
-  std::string locate(const std::string& name) const { return store_->locate(join(folder_, name)); }
-  std::shared_ptr<const Reader> reader_of(int32_t file);
-  ByteRange archive_of(const Chunk& chunk) const {
-    return {chunk.offset, archive_bytes_.at({chunk.file, chunk.offset})};
-  }
+  void open_foreign();
+  const Contents& contents_of(const Entry& entry) const;
+  void locate_foreign(Read& read);
+  std::vector<Window> plan_windows(const std::vector<Read>& reads) const;
   void read_window(const Window& window, Destination& destination, Scratch& scratch);
 
   std::shared_ptr<const Store> store_;
-  std::string folder_;
+  std::string path_;
+  Format format_ = Format::stillframe;
   std::optional<Manifest> manifest_;
-  std::unique_ptr<Contents> contents_;
-  std::map<std::pair<int32_t, uint64_t>, uint64_t> archive_bytes_;
+  int rank_ = 0;
+  std::string passed_over_;
+  std::optional<Contents> own_part_;
+  std::optional<Contents> everything_;
+  const Contents* checked_ = nullptr;
   std::map<std::string, std::shared_ptr<const Reader>> copies_;
   std::mutex readers_mutex_;
-  std::map<int32_t, std::shared_ptr<const Reader>> readers_;
+  std::map<std::string, std::shared_ptr<const Reader>> readers_;
+  std::vector<Scratch> scratch_;
   std::atomic<uint64_t> from_storage_ = 0;
   std::atomic<uint64_t> from_memory_ = 0;
 };
+
+/// The checkpoint at a location, or the newest one in it if that is a run's folder.
+std::unique_ptr<Checkpoint> open_checkpoint(const std::string& location, Seat seat = {});
 
 }  // namespace stillframe

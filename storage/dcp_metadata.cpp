@@ -62,14 +62,23 @@ void write_locations(PickleWriter& out, const std::string& name, const Entry& en
 
 }  // namespace
 
-std::string dcp_metadata(const Catalog& catalog, const std::vector<std::string>& file_names) {
+std::string dcp_metadata(const std::vector<NamedFiles>& parts) {
+  const auto for_each_entry = [&](const auto& write) {
+    for (const NamedFiles& part : parts) {
+      for (const Entry& entry : part.catalog->entries()) write(entry, part.catalog->holder(entry), part);
+    }
+  };
   PickleWriter out;
   begin_object(out, "Metadata").text("version").text("1.0.0").text("state_dict_metadata").mark();
-  for (const Entry& entry : catalog.entries()) write_description(out.text(entry.name), catalog.holder(entry));
+  for_each_entry([&](const Entry& entry, const Entry& holder, const NamedFiles&) {
+    write_description(out.text(entry.name), holder);
+  });
   out.end_dict().text("planner_data").mark();
-  for (const Entry& entry : catalog.entries()) write_path(out.text(entry.name), entry);
+  for_each_entry([&](const Entry& entry, const Entry&, const NamedFiles&) { write_path(out.text(entry.name), entry); });
   out.end_dict().text("storage_data").mark();
-  for (const Entry& entry : catalog.entries()) write_locations(out, entry.name, catalog.holder(entry), file_names);
+  for_each_entry([&](const Entry& entry, const Entry& holder, const NamedFiles& part) {
+    write_locations(out, entry.name, holder, part.file_names);
+  });
   end_object(out.end_dict());
   return out.finish();
 }

@@ -4,8 +4,9 @@
 #include <numeric>
 #include <unordered_map>
 
+#include "core/dtype.hpp"
 #include "core/error.hpp"
-#include "storage/pickle_reader.hpp"
+#include "storage/torch_reader.hpp"
 #include "storage/zip_reader.hpp"
 
 namespace stillframe {
@@ -19,7 +20,7 @@ void for_each_item(const Pickled& dict, const Visit& visit) {
   for (size_t i = 0; i < dict.items.size(); i += 2) visit(dict.at(i), dict.at(i + 1));
 }
 
-Entry describe(std::string_view name, const Pickled& record, const Pickled* path, const ItemBytesOf& item_bytes_of) {
+Entry describe(std::string_view name, const Pickled& record, const Pickled* path) {
   Entry entry;
   if (path == nullptr) append_key(entry, {name});
   for (size_t i = 0; path != nullptr && i < path->items.size(); ++i) {
@@ -33,7 +34,9 @@ Entry describe(std::string_view name, const Pickled& record, const Pickled* path
     entry.chunks.push_back({whole(entry.shape)});
   } else {
     entry.dtype = record["properties"].at(Pickled::kState).at(0).global_name();
-    entry.item_bytes = item_bytes_of(entry.dtype);
+    const DType* dtype = find_dtype(entry.dtype);
+    if (dtype == nullptr) throw Error("'", name, "' has the dtype ", entry.dtype, ", which is not supported");
+    entry.item_bytes = dtype->bytes;
     entry.shape = record["size"].as_dims();
     for (const Pickled* chunk : record["chunks"].items) {
       Box box{(*chunk)["offsets"].as_dims(), (*chunk)["sizes"].as_dims()};
@@ -71,20 +74,20 @@ std::map<std::pair<std::string_view, Dims>, Location> locations_in(const Pickled
 
 }  // namespace
 
-DcpContents parse_dcp_metadata(std::string_view bytes, const ItemBytesOf& item_bytes_of) {
+Contents parse_dcp_metadata(std::string_view bytes) {
   const Pickle pickle(bytes);
-  DcpContents contents;
-  const auto locations = locations_in(pickle.root()["storage_data"], contents.file_names);
+  Contents contents;
+  Plan plan;
+  std::vector<std::string> file_names;
+  const auto locations = locations_in(pickle.root()["storage_data"], file_names);
   std::unordered_map<std::string_view, const Pickled*> paths;
   if (const Pickled* planner = pickle.root().find("planner_data"); planner != nullptr && planner->kind == Kind::dict) {
     for_each_item(*planner, [&](const Pickled& name, const Pickled& path) { paths[name.as_text()] = &path; });
   }
-  std::vector<uint64_t>& file_bytes = contents.plan.file_bytes;
-  file_bytes.resize(contents.file_names.size());
+  std::vector<uint64_t> file_bytes(file_names.size());
   std::vector<uint64_t> claimed(file_bytes.size());
   for_each_item(pickle.root()["state_dict_metadata"], [&](const Pickled& name, const Pickled& record) {
-    Entry& entry =
-        contents.plan.entries.emplace_back(describe(name.as_text(), record, paths[name.as_text()], item_bytes_of));
+    Entry& entry = plan.entries.emplace_back(describe(name.as_text(), record, paths[name.as_text()]));
     for (Chunk& chunk : entry.chunks) {
       const auto found = locations.find({entry.name, entry.is_value() ? Dims() : chunk.box.offset});
       if (found == locations.end()) throw Damage("it does not say where '", entry.name, "' is");
@@ -101,6 +104,8 @@ DcpContents parse_dcp_metadata(std::string_view bytes, const ItemBytesOf& item_b
       file_bytes[file] = std::max({file_bytes[file], archive.offset + archive.bytes, claimed[file] / 2});
     }
   });
+  contents.catalog = catalog_of(plan);
+  for (size_t i = 0; i < file_names.size(); ++i) contents.files.push_back({file_names[i], file_bytes[i], {}});
   return contents;
 }
 
@@ -109,23 +114,12 @@ void locate_elements(const Reader& file, ByteRange archive, Read& read) {
   const std::string bytes = zip.read("data.pkl");
   const Pickle pickle(bytes);
   const Entry& entry = *read.wanted->entry;
-  const Dims& shape = read.chunk->box.size;
-  const Pickled& arguments = pickle.root().at(Pickled::kArguments);
-  const Dims strides = arguments.at(3).as_dims();
-  const auto [start, size] = zip.locate(concat("data/", arguments.at(0).at(0).at(2).as_text()));
-  bool dense = arguments.at(1).as_integer() == 0 && arguments.at(2).as_dims() == shape &&
-               strides.size() == shape.size() && size == entry.bytes_of(read.chunk->box);
-  read.order.resize(dense ? shape.size() : 0);
-  std::iota(read.order.begin(), read.order.end(), 0);
-  std::ranges::stable_sort(read.order, std::greater(), [&](size_t d) { return strides[d]; });
-  int64_t expected = 1;
-  for (size_t i = read.order.size(); i > 0; --i) {
-    const size_t d = read.order[i - 1];
-    dense &= shape[d] == 1 || strides[d] == expected;
-    expected *= shape[d];
-  }
-  if (!dense) throw Damage("the stored part of '", entry.name, "' does not match DCP's metadata");
-  read.offset = start;
+  const auto tensor = as_tensor(pickle.root());
+  const auto [start, size] = zip.locate(tensor ? tensor->storage_member : "");
+  if (!tensor || tensor->shape != read.chunk->box.size || !lies_in_storage(*tensor, size / entry.item_bytes))
+    throw Damage("the stored part of '", entry.name, "' does not match DCP's metadata");
+  read.offset = start + (tensor->offset * entry.item_bytes);
+  read.strides = tensor->strides;
 }
 
 ArchivedValue read_archived_value(const Reader& file, ByteRange archive) {

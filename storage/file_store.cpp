@@ -3,6 +3,8 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
+#include <utility>
+
 #include "core/error.hpp"
 #include "storage/descriptor.hpp"
 #include "storage/page_writer.hpp"
@@ -22,6 +24,7 @@ bool is_absent(int code) { return code == ENOENT || code == ENOTDIR; }
 void bypass_page_cache(int fd) { ::fcntl(fd, F_SETFL, O_DIRECT); }
 
 Descriptor create_file(const std::string& path) {
+  ::unlink(path.c_str());  // Other checkpoints may share what has the name now.
   Descriptor file(::open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC | O_NOFOLLOW, 0666));
   if (!file) fail("create", path);
   return file;
@@ -44,6 +47,52 @@ void make_synced(const fs::path& folder) {
   }
   sync_path(parent);
 }
+
+void check_write(const fs::path& root, const std::string& path, int fd, int error, uint64_t bytes) {
+  if (error == ENOSPC) {
+    std::ignore = ::ftruncate(fd, 0);
+    std::error_code unknown;
+    throw IoError("no space left in ", root.string(), " (a file needs ", format_bytes(bytes), ", ",
+                  format_bytes(fs::space(root, unknown).available), " free). Free some space, or set keep.last");
+  }
+  if (error != 0) fail("write", path, error);
+}
+
+int sync_content(int fd) { return ::fdatasync(fd) == 0 ? 0 : errno; }
+
+class FileWriter final : public Writer {
+ public:
+  FileWriter(fs::path root, std::string path, uint64_t bytes)
+      : root_(std::move(root)), path_(std::move(path)), bytes_(bytes), file_(create_file(path_)) {
+    bypass_page_cache(file_.get());
+    // Direct writes that extend a file run one at a time, and a full disk shows sooner this way.
+    if (::fallocate(file_.get(), 0, 0, static_cast<off_t>(round_up(bytes, kPageBytes))) != 0 && errno == ENOSPC)
+      check(ENOSPC);
+  }
+
+  uint64_t unit() const override { return kMiB; }
+
+  void append(Bytes content, const OnPart& on_part) override {
+    const Bytes pages(content.data(), round_up(content.size(), kPageBytes));
+    check(stream_pages(file_.get(), pages, std::exchange(end_, end_ + pages.size()), [&](uint64_t offset, Bytes part) {
+      on_part(offset, part.first(std::min(part.size(), content.size() - offset)));
+    }));
+  }
+
+  void finish() override {
+    if (end_ != bytes_ && ::ftruncate(file_.get(), static_cast<off_t>(bytes_)) != 0) check(errno);
+    check(sync_content(file_.get()));
+  }
+
+ private:
+  void check(int error) const { check_write(root_, path_, file_.get(), error, bytes_); }
+
+  fs::path root_;
+  std::string path_;
+  uint64_t bytes_;
+  uint64_t end_ = 0;
+  Descriptor file_;
+};
 
 class FileReader final : public Reader {
  public:
@@ -98,20 +147,22 @@ std::optional<FileStatus> FileStore::status(const std::string& path) const {
   if (!file && is_absent(errno)) return std::nullopt;
   struct stat status{};
   if (!file || ::fstat(file.get(), &status) != 0) fail("examine", full);
-  return FileStatus{static_cast<uint64_t>(status.st_size),
-                    (status.st_mtim.tv_sec * 1'000'000'000) + status.st_mtim.tv_nsec};
+  if (S_ISDIR(status.st_mode)) return std::nullopt;
+  return FileStatus{static_cast<uint64_t>(status.st_size), mix(status.st_mtim.tv_sec, status.st_mtim.tv_nsec),
+                    status.st_ino};
 }
 
-std::unique_ptr<Reader> FileStore::open(const std::string& path) const {
+std::unique_ptr<Reader> FileStore::open(const std::string& path, FileKind kind) const {
+  const bool weights = kind == FileKind::weights;
   const std::string full = locate(path);
   // A link could lead out of the checkpoint, and a pipe would block for ever.
-  Descriptor file(::open(full.c_str(), O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK));
+  Descriptor file(::open(full.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | (weights ? 0 : O_NOFOLLOW)));
   if (!file && is_absent(errno)) throw Damage(full, " is missing");
   if (!file && errno == ELOOP) throw Error(full, " is a symbolic link. Copy the checkpoint with `cp -rL`");
   struct stat status{};
   if (!file || ::fstat(file.get(), &status) != 0) fail("open", full);
   if (!S_ISREG(status.st_mode)) throw Damage(full, " is not a regular file");
-  if (static_cast<uint64_t>(status.st_size) >= 8 * kMiB) bypass_page_cache(file.get());
+  if (!weights && static_cast<uint64_t>(status.st_size) >= 8 * kMiB) bypass_page_cache(file.get());
   return std::make_unique<FileReader>(full, std::move(file), status.st_size);
 }
 
@@ -131,26 +182,16 @@ void FileStore::touch(const std::string& path) {
 
 void FileStore::write(const std::string& path, Bytes content) {
   const Descriptor file = create_file(locate(path));
-  finish_write(path, file.get(), write_plainly(file.get(), content, 0), content.size());
+  const int error = write_plainly(file.get(), content, 0);
+  check_write(root_, locate(path), file.get(), error != 0 ? error : sync_content(file.get()), content.size());
 }
 
-void FileStore::write_pages(const std::string& path, Bytes content, const OnPart& on_part) {
-  const Descriptor file = create_file(locate(path));
-  bypass_page_cache(file.get());
-  // Direct writes that extend a file run one at a time, and a full disk shows sooner this way.
-  const bool full = ::fallocate(file.get(), 0, 0, static_cast<off_t>(content.size())) != 0 && errno == ENOSPC;
-  finish_write(path, file.get(), full ? ENOSPC : stream_pages(file.get(), content, on_part), content.size());
+std::unique_ptr<Writer> FileStore::create(const std::string& path, uint64_t bytes) {
+  return std::make_unique<FileWriter>(root_, locate(path), bytes);
 }
 
-void FileStore::finish_write(const std::string& path, int fd, int error, uint64_t bytes) const {
-  if (error == 0 && ::fdatasync(fd) != 0) error = errno;
-  if (error == ENOSPC) {
-    std::ignore = ::ftruncate(fd, 0);
-    std::error_code unknown;
-    throw IoError("no space left in ", root_.string(), " (a file needs ", format_bytes(bytes), ", ",
-                  format_bytes(fs::space(root_, unknown).available), " free). Free some space, or set keep.last");
-  }
-  if (error != 0) fail("write", locate(path), error);
+bool FileStore::share(const std::string& from, const std::string& to) {
+  return ::link(locate(from).c_str(), locate(to).c_str()) == 0;
 }
 
 void FileStore::rename(const std::string& from, const std::string& to) {
@@ -163,6 +204,10 @@ void FileStore::remove(const std::string& path) {
   std::error_code error;
   fs::remove_all(locate(path), error);
   if (error && !is_absent(error.value())) fail("remove", locate(path), error.value());
+}
+
+void FileStore::make_way_for_folder(const std::string& path) {
+  ::unlink(locate(path).c_str());  // It leaves a folder alone.
 }
 
 void FileStore::sync_folder(const std::string& folder) { sync_path(locate(folder)); }

@@ -19,6 +19,21 @@ bool lies_in_its_file(const Plan& plan, const Entry& entry, const Chunk& chunk) 
          entry.bytes_of(chunk.box) <= file_bytes - chunk.offset;
 }
 
+void check_hash_counts(const std::vector<uint64_t>& file_bytes, const std::vector<std::vector<Hash>>& block_hashes,
+                       const std::string& where) {
+  const auto covers = [](uint64_t bytes, const std::vector<Hash>& hashes) {
+    return bytes > 0 && hashes.size() == ((bytes - 1) / kBlockBytes) + 1;
+  };
+  if (!std::ranges::equal(file_bytes, block_hashes, covers)) throw Damage(where, " lacks a hash for every block");
+}
+
+SharedPlan share(Plan plan, std::string bytes) {
+  const Hash hash = hash_of(bytes);
+  return std::make_shared<const EncodedPlan>(EncodedPlan{std::move(plan), std::move(bytes), hash});
+}
+
+}  // namespace
+
 // Chunks that overlapped in a file would let a small file ask for any amount of memory.
 void validate(const Plan& plan, const std::string& where) {
   std::vector<uint64_t> unclaimed = plan.file_bytes;
@@ -33,13 +48,6 @@ void validate(const Plan& plan, const std::string& where) {
     }
   }
 }
-
-SharedPlan share(Plan plan, std::string bytes) {
-  const Hash hash = hash_of(bytes);
-  return std::make_shared<const EncodedPlan>(EncodedPlan{std::move(plan), std::move(bytes), hash});
-}
-
-}  // namespace
 
 SharedPlan encode_plan(Plan plan) {
   constexpr uint64_t kMaxPlanBytes = kMaxIndexBytes / 4;
@@ -71,11 +79,7 @@ RankIndex decode_index(std::string_view bytes, const std::string& where) {
   auto stored = decode<StoredIndex>(bytes, where);
   RankIndex index{decode_plan(std::string(stored.tensors), where), decode_plan(std::string(stored.values), where),
                   std::move(stored.block_hashes)};
-  const auto covers = [](uint64_t file_bytes, const std::vector<Hash>& hashes) {
-    return file_bytes > 0 && hashes.size() == ((file_bytes - 1) / kBlockBytes) + 1;
-  };
-  if (!std::ranges::equal(index.file_bytes(), index.block_hashes, covers))
-    throw Damage(where, " lacks a hash for every block");
+  check_hash_counts(index.file_bytes(), index.block_hashes, where);
   return index;
 }
 
@@ -91,25 +95,40 @@ Receipt read_receipt(const Store& store, const std::string& path) {
   return decode<Receipt>(store.read_all(path, kMaxIndexBytes), store.locate(path));
 }
 
-Contents merge_indexes(const std::string& save_id, const std::vector<RankIndex>& indexes,
-                       const std::vector<Receipt>& receipts) {
-  std::vector<Contribution> contributions;
-  std::vector<DataFile> files;
-  const Receipt no_receipt;
-  for (size_t rank = 0; rank < indexes.size(); ++rank) {
-    const RankIndex& index = indexes[rank];
-    const Receipt& receipt = receipts.empty() ? no_receipt : receipts[rank];
-    const auto first = static_cast<int32_t>(files.size());
-    const auto first_value = first + static_cast<int32_t>(index.tensors->plan.file_bytes.size());
-    contributions.push_back({static_cast<int>(rank), &index.tensors->plan, first, receipt.tensor_fingerprints});
-    contributions.push_back({static_cast<int>(rank), &index.values->plan, first_value, receipt.value_fingerprints});
-    for (size_t file = 0; const uint64_t bytes : index.file_bytes()) {
-      files.push_back({data_name(save_id, rank, file), bytes, {}});
-      if (!index.block_hashes.empty()) files.back().block_hashes = index.block_hashes[file];
-      ++file;
-    }
+IndexSummary summarise(const RankIndex& index, std::string_view encoded) {
+  const std::string hashes = encode(index.block_hashes);
+  return {hash_of(encoded).hex(), index.file_bytes(), index.tensors->plan.file_bytes.size(),
+          encoded.size() - hashes.size(), hash_of(hashes)};
+}
+
+std::vector<DataFile> data_files(const std::string& save_id, size_t rank, const std::vector<uint64_t>& file_bytes,
+                                 std::vector<std::vector<Hash>> block_hashes) {
+  std::vector<DataFile> files(file_bytes.size());
+  for (size_t i = 0; i < files.size(); ++i)
+    files[i] = {data_name(save_id, rank, i), file_bytes[i], std::move(block_hashes[i])};
+  return files;
+}
+
+std::vector<DataFile> read_data_files(const Store& store, const std::string& folder, const std::string& save_id,
+                                      size_t rank, const IndexSummary& index) {
+  const std::string path = join(folder, index_name(save_id, rank));
+  const std::string where = store.locate(path);
+  Scratch scratch;
+  const auto reader = store.open(path, FileKind::checkpoint);
+  const Bytes bytes = reader->read(index.hashes_offset, kMaxIndexBytes, scratch);
+  if (hash_of(bytes) != index.hashes_hash) throw Damage(where, " does not match its hash");
+  auto hashes = decode<std::vector<std::vector<Hash>>>({bytes.data(), bytes.size()}, where);
+  check_hash_counts(index.file_bytes, hashes, where);
+  return data_files(save_id, rank, index.file_bytes, std::move(hashes));
+}
+
+std::vector<uint64_t> wrong_blocks(const DataFile& file, uint64_t offset, Bytes data) {
+  std::vector<uint64_t> wrong;
+  for (uint64_t at = 0; !file.block_hashes.empty() && at < data.size(); at += kBlockBytes) {
+    const Bytes block = data.subspan(at, std::min(kBlockBytes, data.size() - at));
+    if (hash_of(block) != file.block_hashes[(offset + at) / kBlockBytes]) wrong.push_back(offset + at);
   }
-  return {Catalog(contributions), std::move(files)};
+  return wrong;
 }
 
 std::string index_name(const std::string& save_id, size_t rank) { return concat(save_id, "-rank", rank, ".index"); }

@@ -1,14 +1,13 @@
 #pragma once
 
-#include <string>
-#include <vector>
+#include <map>
 
 #include "core/history.hpp"
 #include "storage/store.hpp"
 
 namespace stillframe {
 
-constexpr int kFormatVersion = 1;
+constexpr int kFormatVersion = 2;
 inline const std::string kManifestName = "manifest.json";
 
 struct Manifest {
@@ -17,10 +16,13 @@ struct Manifest {
   int64_t time = 0;
   /// The size of all data files.
   uint64_t bytes = 0;
-  /// The hash of each rank's index. Their number is the world size.
+  size_t world_size = 1;
+  /// The hashes of DCP's metadata and of attachments, by name.
+  std::map<std::string, std::string> files;
+  /// Version 1 has no roster, and lists the hash of each rank's index here.
   std::vector<std::string> indexes;
 
-  std::string save_id() const { return commit.launch + "-" + std::to_string(commit.number); }
+  bool has_roster() const { return indexes.empty(); }
 };
 
 std::string render_manifest(const Manifest& manifest);

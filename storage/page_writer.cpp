@@ -18,14 +18,14 @@ Bytes part_at(Bytes content, uint64_t offset) {
 }
 
 // Plain calls finish a short or refused write, or report why it cannot be done.
-int finish_part(int fd, Bytes content, uint64_t offset, int result) {
+int finish_part(int fd, Bytes part, uint64_t offset, int result) {
   const bool refused = result == -EINVAL || result == -EOPNOTSUPP || result == -EAGAIN || result == -EINTR;
   if (result < 0 && !refused) return -result;
   const uint64_t written = std::max(result, 0);
-  return write_plainly(fd, part_at(content, offset).subspan(written), offset + written);
+  return write_plainly(fd, part.subspan(written), offset + written);
 }
 
-int write_through_ring(io_uring& ring, int fd, Bytes content, const Store::OnPart& on_part) {
+int write_through_ring(io_uring& ring, int fd, Bytes content, uint64_t start, const OnPart& on_part) {
   int error = 0;
   uint64_t queued = 0;
   uint64_t shown = 0;
@@ -34,7 +34,7 @@ int write_through_ring(io_uring& ring, int fd, Bytes content, const Store::OnPar
     for (; error == 0 && in_flight < kPartsInFlight && queued < content.size(); ++in_flight) {
       const Bytes part = part_at(content, queued);
       io_uring_sqe* request = io_uring_get_sqe(&ring);
-      io_uring_prep_write(request, fd, part.data(), static_cast<unsigned>(part.size()), queued);
+      io_uring_prep_write(request, fd, part.data(), static_cast<unsigned>(part.size()), start + queued);
       request->user_data = queued;
       queued += part.size();
     }
@@ -43,7 +43,7 @@ int write_through_ring(io_uring& ring, int fd, Bytes content, const Store::OnPar
     const int waited = io_uring_submit_and_wait(&ring, 1);
     if (waited < 0 && waited != -EINTR && waited != -EAGAIN) return -waited;
     for (io_uring_cqe* done = nullptr; io_uring_peek_cqe(&ring, &done) == 0; --in_flight) {
-      if (error == 0) error = finish_part(fd, content, done->user_data, done->res);
+      if (error == 0) error = finish_part(fd, part_at(content, done->user_data), start + done->user_data, done->res);
       io_uring_cqe_seen(&ring, done);
     }
   }
@@ -63,13 +63,13 @@ int write_plainly(int fd, Bytes content, uint64_t offset) {
   return 0;
 }
 
-int stream_pages(int fd, Bytes content, const Store::OnPart& on_part) {
+int stream_pages(int fd, Bytes content, uint64_t start, const OnPart& on_part) {
   io_uring ring{};
   if (io_uring_queue_init(kPartsInFlight, &ring, 0) == 0) {
     const std::unique_ptr<io_uring, decltype(&io_uring_queue_exit)> closer(&ring, io_uring_queue_exit);
-    return write_through_ring(ring, fd, content, on_part);
+    return write_through_ring(ring, fd, content, start, on_part);
   }
-  auto writing = std::async(std::launch::async, write_plainly, fd, content, 0);
+  auto writing = std::async(std::launch::async, write_plainly, fd, content, start);
   on_part(0, content);
   return writing.get();
 }

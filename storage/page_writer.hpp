@@ -7,8 +7,8 @@ namespace stillframe {
 /// Writes `content` from `offset` on with plain calls. Returns 0 or an errno value.
 int write_plainly(int fd, Bytes content, uint64_t offset);
 
-/// Writes `content` through io_uring, or with plain calls where the system forbids that.
+/// Writes `content` from `start` on through io_uring, or with plain calls where the system forbids that.
 /// Returns 0 or an errno value.
-int stream_pages(int fd, Bytes content, const Store::OnPart& on_part);
+int stream_pages(int fd, Bytes content, uint64_t start, const OnPart& on_part);
 
 }  // namespace stillframe

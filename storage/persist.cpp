@@ -1,41 +1,56 @@
 #include "storage/persist.hpp"
 
-#include "core/error.hpp"
+#include <utility>
+
+#include "core/text.hpp"
 #include "storage/dcp_item.hpp"
-#include "storage/run_folder.hpp"
+#include "storage/staging.hpp"
 
 namespace stillframe {
 
-std::string pending_folder(const std::string& save_id) { return join(kPendingFolder, save_id); }
-
-std::string receipt_name(size_t rank) { return concat("rank", rank, kReceiptSuffix); }
-
-uint64_t persist(Store& store, const Snapshot& snapshot) {
+uint64_t persist(Store& store, const Snapshot& snapshot, Reuse& reuse) {
+  const auto start = Clock::now();
   frame_items(snapshot.tensors->plan, snapshot.image);
   frame_items(snapshot.values->plan, snapshot.image + snapshot.tensors->plan.total_bytes());
+
   const std::string id = snapshot.save.id();
-  const std::string folder = pending_folder(id);
+  const std::string folder = data_folder(store, snapshot.save);
   store.make_folder(folder);
+  if (!store.renames()) point_at(store, id, folder);
 
   RankIndex index{snapshot.tensors, snapshot.values, {}};
+  const size_t tensor_files = snapshot.tensors->plan.file_bytes.size();
   uint64_t written = 0;
-  for (const uint64_t bytes : index.file_bytes()) {
-    const std::string path = join(folder, data_name(id, snapshot.rank, index.block_hashes.size()));
-    std::vector<Hash>& hashes = index.block_hashes.emplace_back(round_up(bytes, kBlockBytes) / kBlockBytes);
-    store.write_pages(path, {snapshot.image + written, bytes}, [&](uint64_t offset, Bytes part) {
-      for (uint64_t at = 0; at < part.size(); at += kBlockBytes) {
-        hashes[(offset + at) / kBlockBytes] = hash_of(part.subspan(at, std::min(kBlockBytes, part.size() - at)));
-      }
-    });
-    written += bytes;
+  *snapshot.progress = 0;
+  reuse.begin(snapshot.save);
+  for (const char* next = snapshot.image; const uint64_t bytes : index.file_bytes()) {
+    const size_t file = index.block_hashes.size();
+    const std::string path = join(folder, data_name(id, snapshot.rank, file));
+    HashedFile content({std::exchange(next, next + bytes), bytes});
+    if (reuse.share(content, path, file != 0 && file != tensor_files)) {
+      *snapshot.progress += bytes;
+    } else {
+      const auto writer = store.create(path, bytes);
+      writer->append(content.bytes(), [&](uint64_t offset, Bytes part) {
+        content.hash_range(offset, part.size());
+        *snapshot.progress += part.size();
+      });
+      writer->finish();
+      written += bytes;
+    }
+    index.block_hashes.push_back(std::move(content).hashes());
   }
+
   const std::string encoded = encode_index(index);
   store.write(join(folder, index_name(id, snapshot.rank)), encoded);
   store.sync_folder(folder);  // A receipt must never outlast the names that it vouches for.
+  // The pointer may have been cleared with a save that failed meanwhile.
+  if (!store.renames()) point_at(store, id, folder);
   store.write_atomically(
-      join(folder, receipt_name(snapshot.rank)),
-      encode_receipt({snapshot.save, hash_of(encoded).hex(), snapshot.tensors->hash, snapshot.values->bytes,
-                      snapshot.tensor_fingerprints, snapshot.value_fingerprints}));
+      join(pending_folder(id), receipt_name(snapshot.rank)),
+      encode_receipt({snapshot.save, summarise(index, encoded), snapshot.tensors->hash, snapshot.values->bytes,
+                      snapshot.tensor_fingerprints, snapshot.value_fingerprints, written, seconds_since(start)}));
+  reuse.remember(data_files(id, snapshot.rank, index.file_bytes(), std::move(index.block_hashes)));
   return written;
 }
 

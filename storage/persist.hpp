@@ -1,6 +1,8 @@
 #pragma once
 
-#include "storage/index.hpp"
+#include <atomic>
+
+#include "storage/reuse.hpp"
 
 namespace stillframe {
 
@@ -13,13 +15,14 @@ struct Snapshot {
   std::vector<uint64_t> tensor_fingerprints;
   std::vector<uint64_t> value_fingerprints;
   char* image = nullptr;
+  /// How many of its bytes have been handed to the store.
+  std::shared_ptr<std::atomic<uint64_t>> progress = std::make_shared<std::atomic<uint64_t>>(0);
+
+  uint64_t bytes() const { return tensors->plan.total_bytes() + values->plan.total_bytes(); }
 };
 
-std::string pending_folder(const std::string& save_id);
-std::string receipt_name(size_t rank);
-constexpr std::string_view kReceiptSuffix = ".receipt";
-
-/// Writes the data files, the index, and last the receipt. Returns the size of the data files.
-uint64_t persist(Store& store, const Snapshot& snapshot);
+/// Writes the data files, the index, and last the receipt. Returns how many bytes of the data files were
+/// written rather than shared.
+uint64_t persist(Store& store, const Snapshot& snapshot, Reuse& reuse);
 
 }  // namespace stillframe

@@ -1,5 +1,6 @@
 #include "storage/pickle_writer.hpp"
 
+#include <bit>
 #include <utility>
 
 namespace stillframe {
@@ -21,6 +22,11 @@ PickleWriter& PickleWriter::text(std::string_view value) {
 PickleWriter& PickleWriter::integer(int64_t value) {
   const bool small = std::in_range<int32_t>(value);
   append_little_endian(raw(small ? "J" : "\x8a\x08").bytes_, value, small ? 4 : 8);
+  return *this;
+}
+
+PickleWriter& PickleWriter::real(double value) {
+  append_little_endian(raw("G").bytes_, __builtin_bswap64(std::bit_cast<uint64_t>(value)), 8);
   return *this;
 }
 

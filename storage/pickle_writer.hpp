@@ -8,7 +8,7 @@
 
 namespace stillframe {
 
-/// Emits the few pickle opcodes (protocol 2) that DCP's files need.
+/// Emits the few pickle opcodes (protocol 2) that DCP's and torch's files need.
 class PickleWriter {
  public:
   PickleWriter& text(std::string_view value);
@@ -21,12 +21,19 @@ class PickleWriter {
   PickleWriter& shared_text(std::string_view value);
   PickleWriter& shared_global(std::string_view module, std::string_view name);
 
+  PickleWriter& real(double value);
   PickleWriter& none() { return raw("N"); }
+  PickleWriter& yes() { return raw("\x88"); }
   PickleWriter& no() { return raw("\x89"); }
   PickleWriter& mark() { return raw("("); }
   PickleWriter& end_tuple() { return raw("t"); }
   PickleWriter& end_list() { return raw("l"); }
   PickleWriter& end_dict() { return raw("d"); }
+  /// torch's restricted unpickler knows only these ways to make lists and dicts.
+  PickleWriter& empty_list() { return raw("]"); }
+  PickleWriter& empty_dict() { return raw("}"); }
+  PickleWriter& append_items() { return raw("e"); }
+  PickleWriter& set_items() { return raw("u"); }
   /// Calls the callable under the argument tuple.
   PickleWriter& call() { return raw("R"); }
   /// Turns the class on the stack into a blank instance.

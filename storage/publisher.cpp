@@ -1,24 +1,13 @@
 #include "storage/publisher.hpp"
 
 #include <algorithm>
-#include <ctime>
 
 #include "core/error.hpp"
+#include "core/parallel.hpp"
 #include "storage/dcp_metadata.hpp"
-#include "storage/persist.hpp"
+#include "storage/staging.hpp"
 
 namespace stillframe {
-namespace {
-
-void check_same_step(const std::vector<Receipt>& receipts) {
-  for (size_t rank = 1; rank < receipts.size(); ++rank) {
-    if (receipts[rank].save.step == receipts[0].save.step) continue;
-    throw Error("the ranks saved different steps: rank 0 saved step ", receipts[0].save.step, " and rank ", rank,
-                " saved step ", receipts[rank].save.step);
-  }
-}
-
-}  // namespace
 
 bool is_earlier(const std::string& save_id, const std::string& other) {
   return save_id.size() == other.size() ? save_id < other : save_id.size() < other.size();
@@ -40,31 +29,37 @@ bool Publisher::is_complete(const std::string& save_id) const {
 
 Publisher::Published Publisher::commit(const std::string& save_id) {
   const std::string staging = pending_folder(save_id);
-  const SaveInfo save = read_receipt(*store_, join(staging, receipt_name(0))).save;
+  Published published{read_receipt(*store_, join(staging, receipt_name(0))).save};
+  const SaveInfo& save = published.save;
   if (save.id() != save_id) throw Damage(store_->locate(staging), " holds a receipt of another save");
+  if (!save.name.empty()) check_checkpoint_name(save.name);
   const Commit commit = place_in_history(save);
+
   // A staged manifest means that an earlier attempt had checked everything and may have moved files.
-  Manifest manifest = store_->status(join(staging, kManifestName)) ? read_manifest(*store_, staging) : stage(save);
+  Manifest manifest = store_->status(join(staging, kManifestName)) ? read_manifest(*store_, staging)
+                                                                   : assembler_.assemble(save, published.figures);
+  published.figures.bytes = manifest.bytes;
   manifest.commit = commit;
   store_->sync_folder(staging);
   store_->write_atomically(join(staging, kManifestName), render_manifest(manifest));
   store_->sync_folder(staging);
 
   check_lease_();
-  const std::string target = save.standalone ? "" : step_folder(save.step);
+  const std::string target = target_folder(save);
   surveyor_.forget(save.step);
-  if (store_->status(target)) {
+  if (!save.name.empty()) store_->make_way_for_folder(target);
+  if (!store_->renames() || !store_->list(target).empty()) {
     replace(manifest, target);
   } else {
     store_->rename(staging, target);
     store_->sync_folder("");
-    for (size_t rank = 0; rank < manifest.indexes.size(); ++rank) store_->remove(join(target, receipt_name(rank)));
+    for (size_t rank = 0; rank < manifest.world_size; ++rank) store_->remove(join(target, receipt_name(rank)));
   }
-  return {save, manifest.bytes};
+  return published;
 }
 
 Commit Publisher::place_in_history(const SaveInfo& save) {
-  if (save.standalone) return next_commit({}, save);
+  if (!save.in_history()) return next_commit({}, save);
   const Survey survey = surveyor_.survey();
   for (const Unreadable& folder : survey.unreadable) {
     if (folder.step == save.step && (!folder.ours || save.restored_sequence == 0)) {
@@ -79,58 +74,59 @@ Commit Publisher::place_in_history(const SaveInfo& save) {
   return next_commit(survey.history, save);
 }
 
-Manifest Publisher::stage(const SaveInfo& save) {
-  const std::string staging = pending_folder(save.id());
-  Manifest manifest;
-  manifest.time = std::time(nullptr);
-  std::vector<Receipt> receipts;
-  std::vector<RankIndex> indexes;
-  plans_.resize(save.world_size);
-  for (size_t rank = 0; rank < plans_.size(); ++rank) {
-    const std::string path = join(staging, receipt_name(rank));
-    const Receipt& receipt = receipts.emplace_back(read_receipt(*store_, path));
-    if (!plans_[rank] || plans_[rank]->hash != receipt.tensor_plan) {
-      plans_[rank] = read_index(*store_, join(staging, index_name(save.id(), rank)), receipt.index_hash).tensors;
-    }
-    indexes.push_back({plans_[rank], decode_plan(receipt.value_plan, store_->locate(path)), {}});
-    manifest.indexes.push_back(receipt.index_hash);
-  }
-  check_same_step(receipts);
-  const Contents contents = merge_indexes(save.id(), indexes, receipts);
-  std::vector<std::string> file_names;
-  for (const DataFile& file : contents.files) {
-    file_names.push_back(file.name);
-    manifest.bytes += file.bytes;
-  }
-  store_->write(join(staging, kDcpMetadataName), dcp_metadata(contents.catalog, file_names));
-  return manifest;
-}
-
-// The new files join the old ones under names of their own, and the manifest switches between them.
+// The new files join any old ones under names of their own, and the manifest switches between them.
 void Publisher::replace(const Manifest& manifest, const std::string& target) {
-  const std::string id = manifest.save_id();
+  const std::string id = manifest.commit.save_id();
   const std::string staging = pending_folder(id);
-  for (const std::string& name : store_->list(staging)) {
-    if (is_rank_file(name)) store_->rename(join(staging, name), join(target, name));
-  }
-  store_->sync_folder(target);
+  const std::vector<std::string> staged = store_->list(staging);
+  const auto move_in = [&](const auto& wanted) {
+    for (const std::string& name : staged) {
+      if (wanted(name)) store_->rename(join(staging, name), join(target, name));
+    }
+    store_->sync_folder(target);
+  };
+  move_in(is_rank_file);
   store_->write_atomically(join(target, kManifestName), render_manifest(manifest));
-  if (store_->status(join(staging, kDcpMetadataName)))
-    store_->rename(join(staging, kDcpMetadataName), join(target, kDcpMetadataName));
-  store_->sync_folder(target);
-  for (const std::string& name : store_->list(target)) {
-    const bool payload = is_rank_file(name) || name.ends_with(".distcp");
-    if (payload && !name.starts_with(id + "-")) move_to_trash(join(target, name));
-  }
+  move_in([&](const std::string& name) { return manifest.files.contains(name); });
+  remove_replaced_files(manifest, target);
   discard(id);
 }
 
+void Publisher::remove_replaced_files(const Manifest& manifest, const std::string& target) {
+  const std::vector<std::string> unfinished = pending();
+  std::vector<std::string> names = store_->list(target);
+  std::erase_if(names, [&](const std::string& name) {
+    if (name == kDcpMetadataName) return manifest.files.contains(name);
+    const bool payload = is_rank_file(name) || name.ends_with(".distcp");
+    return !payload ||
+           std::ranges::any_of(unfinished, [&](const std::string& id) { return name.starts_with(id + "-"); });
+  });
+  run_in_parallel(names.size(), store_->renames() ? 1 : store_->pace().threads, [&](size_t i, size_t) {
+    store_->renames() ? move_to_trash(join(target, names[i])) : store_->remove(join(target, names[i]));
+  });
+}
+
 std::vector<int64_t> Publisher::retire(const SaveInfo& save) {
-  if (save.standalone) return {};
-  std::vector<int64_t> steps = steps_to_retire(surveyor_.survey().history, save);
+  if (!save.in_history() || (save.keep.last == 0 && save.keep.every_steps == 0)) return {};
+  const History history = surveyor_.survey().history;
+  std::vector<int64_t> steps = steps_to_retire(history, save);
   if (!steps.empty()) check_lease_();
-  for (const int64_t step : steps) move_to_trash(step_folder(step));
+  for (const Commit& commit : history) {
+    if (!commit.set_aside && std::ranges::count(steps, commit.step) > 0) withdraw(commit);
+  }
   return steps;
+}
+
+void Publisher::withdraw(const Commit& commit) {
+  const std::string folder = step_folder(commit.step);
+  if (store_->renames()) return move_to_trash(folder);
+  // It becomes an unfinished save again, which any lease holder clears.
+  point_at(*store_, commit.save_id(), folder);
+  for (const std::string& name : store_->list(folder)) {
+    if (!is_rank_file(name) && name != kManifestName) store_->remove(join(folder, name));
+  }
+  store_->remove(join(folder, kManifestName));
+  withdrawn_.push_back(commit.save_id());
 }
 
 std::string Publisher::set_aside(int64_t step) {
@@ -141,16 +137,32 @@ std::string Publisher::set_aside(int64_t step) {
   return name;
 }
 
+bool Publisher::is_committed(const std::string& save_id, const std::string& folder) const {
+  if (!store_->status(join(folder, kManifestName))) return false;
+  try {
+    return read_manifest(*store_, folder).commit.save_id() == save_id;
+  } catch (const Damage&) {
+    return true;  // When in doubt, nothing is deleted.
+  }
+}
+
 void Publisher::discard(const std::string& save_id) {
-  const std::string staging = pending_folder(save_id);
-  if (!store_->status(staging)) return;
+  if (std::ranges::count(pending(), save_id) == 0) return;
   check_lease_();
+  const std::string staging = pending_folder(save_id);
   store_->remove(join(staging, receipt_name(0)));  // A half-deleted save must not look complete.
   store_->sync_folder(staging);
+  for (const std::string& name : store_->list(staging)) {
+    const auto folder = pointed_at(name);
+    if (folder && (folder->empty() || is_plain_name(*folder)) && !is_committed(save_id, *folder))
+      store_->remove_prefixed(*folder, save_id + "-");
+  }
   store_->remove(staging);
 }
 
 void Publisher::empty_trash() {
+  for (; !withdrawn_.empty(); withdrawn_.pop_back()) discard(withdrawn_.back());
+  if (!store_->renames()) return;
   const std::vector<std::string> names = store_->list(kTrashFolder);
   if (names.empty()) return;
   // A step's name must be gone for good before its files are.

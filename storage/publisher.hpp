@@ -1,9 +1,6 @@
 #pragma once
 
-#include <functional>
-#include <optional>
-
-#include "storage/index.hpp"
+#include "storage/assembler.hpp"
 #include "storage/run_folder.hpp"
 
 namespace stillframe {
@@ -17,11 +14,11 @@ class Publisher {
  public:
   /// `check_lease` runs before each commit or deletion, and throws to forbid it.
   Publisher(Store& store, std::function<void()> check_lease)
-      : store_(&store), check_lease_(std::move(check_lease)), surveyor_(store) {}
+      : store_(&store), check_lease_(std::move(check_lease)), surveyor_(store), assembler_(store) {}
 
   struct Published {
     SaveInfo save;
-    uint64_t bytes = 0;
+    SaveFigures figures;
   };
 
   /// The ids of the saves that are not committed or discarded, each launch's oldest first.
@@ -29,7 +26,7 @@ class Publisher {
   bool is_complete(const std::string& save_id) const;
   /// Publishes a complete save.
   Published commit(const std::string& save_id);
-  /// Applies the save's retention policy, and returns the steps that went to the trash.
+  /// Applies the save's retention policy, and returns the steps that are gone. `empty_trash` frees their space.
   std::vector<int64_t> retire(const SaveInfo& save);
   /// Moves a damaged step out of retention's reach, and returns its new name.
   std::string set_aside(int64_t step);
@@ -40,15 +37,18 @@ class Publisher {
 
  private:
   Commit place_in_history(const SaveInfo& save);
-  Manifest stage(const SaveInfo& save);
   void replace(const Manifest& manifest, const std::string& target);
+  void remove_replaced_files(const Manifest& manifest, const std::string& target);
+  void withdraw(const Commit& commit);
+  bool is_committed(const std::string& save_id, const std::string& folder) const;
   void move_to_trash(const std::string& path);
 
   Store* store_;
   std::function<void()> check_lease_;
   Surveyor surveyor_;
-  /// Each rank's tensor plan at the last commit.
-  std::vector<SharedPlan> plans_;
+  Assembler assembler_;
+  /// Saves that have lost their manifests to retention, and still have their files.
+  std::vector<std::string> withdrawn_;
 };
 
 }  // namespace stillframe

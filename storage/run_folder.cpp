@@ -1,17 +1,14 @@
 #include "storage/run_folder.hpp"
 
 #include <algorithm>
+#include <mutex>
 
 #include "core/error.hpp"
-#include "storage/index.hpp"
+#include "core/parallel.hpp"
+#include "storage/roster.hpp"
 
 namespace stillframe {
 namespace {
-
-std::optional<int64_t> step_of(std::string_view name) {
-  const auto step = name.starts_with("step-") ? parse_count(name.substr(5)) : std::nullopt;
-  return step && step_folder(*step) == name ? step : std::nullopt;
-}
 
 std::string id_folder() { return join(kControlFolder, "id"); }
 
@@ -19,26 +16,27 @@ std::string id_folder() { return join(kControlFolder, "id"); }
 
 std::string step_folder(int64_t step) { return "step-" + std::to_string(step); }
 
+std::optional<int64_t> step_of(std::string_view name) {
+  const auto step = name.starts_with("step-") ? parse_count(name.substr(5)) : std::nullopt;
+  return step && step_folder(*step) == name ? step : std::nullopt;
+}
+
+bool is_set_aside(const std::string& name) { return name.starts_with(kSetAsidePrefix + "step-"); }
+
+std::vector<std::string> folder_ids(const Store& store) { return store.list(id_folder()); }
+
 std::string folder_id(Store& store) {
-  if (store.list(id_folder()).empty()) {
-    // A folder cannot be renamed over one that has content, so of several racing jobs one wins.
-    const std::string id = random_id();
-    const std::string draft = id_folder() + "-" + id;
-    store.make_folder(draft);
-    store.create_marker(join(draft, id));
-    try {
-      store.rename(draft, id_folder());
-    } catch (const Error&) {
-      store.remove(draft);
-      if (store.list(id_folder()).empty()) throw;
-    }
-  }
-  return store.list(id_folder()).at(0);
+  std::vector<std::string> ids = folder_ids(store);
+  if (!ids.empty()) return std::ranges::min(ids);
+  std::string id = random_id();
+  store.make_folder(id_folder());
+  store.create_marker(join(id_folder(), id));
+  return id;
 }
 
 bool has_folder_id(const Store& store, const std::string& id) {
-  store.list("");  // Listing makes a network file system drop what it remembers as missing.
-  return store.list(id_folder()) == std::vector{id};
+  if (store.renames()) store.list("");  // Listing makes a network file system drop what it remembers as missing.
+  return std::ranges::count(folder_ids(store), id) > 0;
 }
 
 std::vector<int64_t> Survey::steps() const {
@@ -49,29 +47,77 @@ std::vector<int64_t> Survey::steps() const {
   return result;
 }
 
+// Where files are written in place, a folder without a manifest has lost it only if a save there got as far
+// as its roster and is no longer pending.
+bool Surveyor::is_unfinished(const std::vector<std::string>& names) const {
+  if (store_->renames() || std::ranges::count(names, kManifestName) > 0) return false;
+  const std::vector<std::string> pending = store_->list(kPendingFolder);
+  return std::ranges::all_of(names, [&](const std::string& name) {
+    const auto save = save_of_roster(name);
+    return save ? std::ranges::count(pending, *save) > 0 : is_rank_file(name);
+  });
+}
+
 Survey Surveyor::survey() {
+  std::vector<std::string> names = store_->list("");
+  std::erase_if(names, [](const std::string& name) { return !step_of(name) && !is_set_aside(name); });
+  std::erase_if(known_, [&, present = std::set(names.begin(), names.end())](const auto& known) {
+    return !present.contains(known.first);
+  });
+  std::vector<std::string> unknown;
+  std::ranges::copy_if(names, std::back_inserter(unknown), [&](const auto& name) { return !known_.contains(name); });
+
   Survey survey;
-  std::map<std::string, Commit> present;
-  for (const std::string& name : store_->list("")) {
-    const bool set_aside = name.starts_with(kSetAsidePrefix + "step-");
+  std::mutex mutex;
+  run_in_parallel(unknown.size(), store_->pace().threads, [&](size_t i, size_t) {
+    const std::string& name = unknown[i];
     const auto step = step_of(name);
-    if (!step && !set_aside) continue;
-    if (set_aside) survey.set_aside.push_back(name);
     try {
-      const auto known = known_.find(name);
-      Commit commit = known != known_.end() ? known->second : read_manifest(*store_, name).commit;
-      if (step && commit.step != *step)
-        throw Damage(store_->locate(join(name, kManifestName)), " belongs to step ", commit.step);
-      commit.set_aside = set_aside;
-      survey.history.push_back(present[name] = commit);
+      Manifest manifest = read_manifest(*store_, name);
+      if (step && manifest.commit.step != *step)
+        throw Damage(store_->locate(join(name, kManifestName)), " belongs to step ", manifest.commit.step);
+      manifest.commit.set_aside = !step;
+      const std::scoped_lock lock(mutex);
+      known_[name] = std::move(manifest);
     } catch (const Damage& damage) {
-      if (step)
-        survey.unreadable.push_back({*step, damage.what(), std::ranges::any_of(store_->list(name), is_rank_file)});
+      const std::vector<std::string> files = store_->list(name);
+      if (!step || is_unfinished(files)) return;
+      const std::scoped_lock lock(mutex);
+      survey.unreadable.push_back({*step, damage.what(), std::ranges::any_of(files, is_rank_file)});
+    }
+  });
+  std::ranges::copy_if(names, std::back_inserter(survey.set_aside), is_set_aside);
+  for (const auto& [name, manifest] : known_) survey.history.push_back(manifest.commit);
+  std::ranges::sort(survey.history, {}, &Commit::sequence);
+  std::ranges::sort(survey.unreadable, {}, &Unreadable::step);
+  return survey;
+}
+
+std::vector<std::pair<std::string, Manifest>> named_checkpoints(const Store& store) {
+  std::vector<std::pair<std::string, Manifest>> found;
+  const std::vector<std::string> names = store.list("");
+  if (std::ranges::count(names, kControlFolder) == 0) return found;
+  for (const std::string& name : names) {
+    if (step_of(name) || is_set_aside(name) || !store.status(join(name, kManifestName))) continue;
+    try {
+      found.emplace_back(name, read_manifest(store, name));
+    } catch (const Damage&) {
+      continue;  // The folder is shared with a trainer, so it may be anything.
     }
   }
-  known_ = std::move(present);
-  std::ranges::sort(survey.history, {}, &Commit::sequence);
-  return survey;
+  std::ranges::sort(found, {}, [](const auto& one) { return std::pair(one.second.time, one.second.commit.number); });
+  return found;
+}
+
+std::string newest_folder(const Store& store) {
+  if (store.status(kManifestName)) return "";
+  const Survey survey = Surveyor(store).survey();
+  const auto commit = newest(survey.history);
+  if (!survey.unreadable.empty() && (!commit || survey.unreadable.back().step > commit->step))
+    return step_folder(survey.unreadable.back().step);
+  if (commit) return step_folder(commit->step);
+  const auto named = named_checkpoints(store);
+  return named.empty() ? "" : named.back().first;
 }
 
 }  // namespace stillframe

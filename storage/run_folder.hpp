@@ -1,8 +1,6 @@
 #pragma once
 
 #include <map>
-#include <string>
-#include <vector>
 
 #include "storage/manifest.hpp"
 
@@ -14,10 +12,15 @@ inline const std::string kTrashFolder = kControlFolder + "/trash";
 inline const std::string kSetAsidePrefix = "damaged-";
 
 std::string step_folder(int64_t step);
+/// The inverse of `step_folder`.
+std::optional<int64_t> step_of(std::string_view name);
+bool is_set_aside(const std::string& name);
 
 /// The random id of a run's folder, which this creates if need be. A folder that is deleted and made
 /// again gets another.
 std::string folder_id(Store& store);
+/// Jobs that found the folder at the same moment may each have given it one.
+std::vector<std::string> folder_ids(const Store& store);
 bool has_folder_id(const Store& store, const std::string& id);
 
 /// A `step-N` folder without a usable manifest.
@@ -45,10 +48,19 @@ class Surveyor {
   Survey survey();
   /// Call it before a step is replaced.
   void forget(int64_t step) { known_.erase(step_folder(step)); }
+  /// What the last survey read, by folder.
+  const std::map<std::string, Manifest>& manifests() const { return known_; }
 
  private:
+  bool is_unfinished(const std::vector<std::string>& names) const;
+
   const Store* store_;
-  std::map<std::string, Commit> known_;
+  std::map<std::string, Manifest> known_;
 };
+
+/// The checkpoints that were saved under names of their own, oldest first.
+std::vector<std::pair<std::string, Manifest>> named_checkpoints(const Store& store);
+/// The folder of the newest checkpoint, or "" if the store holds no folders of checkpoints.
+std::string newest_folder(const Store& store);
 
 }  // namespace stillframe

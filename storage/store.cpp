@@ -28,17 +28,29 @@ Bytes MemoryReader::read(uint64_t offset, uint64_t bytes, Scratch& /*scratch*/) 
   return part;
 }
 
-std::string Store::read_all(const std::string& path, uint64_t limit) const {
-  const auto reader = open(path);
-  if (reader->size() > limit) {
-    throw Damage(locate(path), " has ", format_bytes(reader->size()), ", over the limit of ", format_bytes(limit));
-  }
+void check_limit(uint64_t bytes, uint64_t limit, const std::string& where) {
+  if (bytes > limit) throw Damage(where, " has ", format_bytes(bytes), ", over the limit of ", format_bytes(limit));
+}
+
+std::string read_all(const Reader& reader, uint64_t limit, const std::string& where) {
+  check_limit(reader.size(), limit, where);
   Scratch scratch;
-  const Bytes content = reader->read(0, reader->size(), scratch);
-  return {content.begin(), content.end()};
+  const Bytes content = reader.read(0, reader.size(), scratch);
+  return {content.data(), content.size()};
+}
+
+std::string Store::read_all(const std::string& path, uint64_t limit) const {
+  return stillframe::read_all(*open(path, FileKind::checkpoint), limit, locate(path));
+}
+
+void Store::remove_prefixed(const std::string& folder, const std::string& prefix) {
+  for (const std::string& name : list(folder)) {
+    if (name.starts_with(prefix)) remove(join(folder, name));
+  }
 }
 
 void Store::write_atomically(const std::string& path, Bytes content) {
+  if (!renames()) return write(path, content);  // An object appears whole.
   write(path + ".partial", content);
   rename(path + ".partial", path);
 }

@@ -14,6 +14,7 @@ class ZipReader {
   ZipReader(const Reader& file, uint64_t start, uint64_t bytes);
 
   std::vector<std::string> names() const;
+  bool contains(const std::string& name) const { return members_.contains(name); }
   /// The member's offset in the file, and its size.
   std::pair<uint64_t, uint64_t> locate(const std::string& name);
   std::string read(const std::string& name);

@@ -10,12 +10,14 @@ constexpr unsigned kSharingBits = 3;
 constexpr unsigned kFrozen = 4;
 constexpr unsigned kFenceable = 8;
 constexpr unsigned kUnchecked = 16;
+constexpr unsigned kShelf = 32;
 
 py::handle field(py::handle row, Py_ssize_t index) { return PyTuple_GetItem(row.ptr(), index); }
 
 Described start_entry(py::handle row) {
   const auto flags = field(row, kFlags).cast<unsigned>();
   Described described{.anchor = field(row, kAnchor).cast<std::string>(),
+                      .shelf = flags / kShelf,
                       .frozen = (flags & kFrozen) != 0,
                       .fenceable = (flags & kFenceable) != 0,
                       .unchecked = (flags & kUnchecked) != 0};

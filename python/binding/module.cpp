@@ -1,7 +1,7 @@
 #include "binding.hpp"
 #include "config/config.hpp"
 #include "core/box.hpp"
-#include "runtime/rank/cuda_support.hpp"
+#include "runtime/rank/torch/cuda_support.hpp"
 
 namespace stillframe {
 namespace {

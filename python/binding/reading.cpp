@@ -1,7 +1,8 @@
 #include "runtime/rank/crew.hpp"
 #include "storage/checkpoint.hpp"
-#include "storage/file_store.hpp"
+#include "storage/location.hpp"
 #include "storage/run_folder.hpp"
+#include "storage/s3_access.hpp"
 #include "tensors.hpp"
 
 namespace stillframe {
@@ -23,19 +24,16 @@ py::tuple to_python(const Entry& entry, const py::dict& dtypes) {
                         lenient_text(entry.alias_of), lenient_text(entry.placement), entry.on_accelerator);
 }
 
-const Entry& holder_of(const Checkpoint& checkpoint, const std::string& name, int rank) {
-  const Entry* entry = checkpoint.catalog().find(name, rank);
-  if (entry == nullptr) throw Error("the checkpoint has no '", name, "'");
-  return checkpoint.catalog().holder(*entry, rank);
-}
-
-py::dict entries_of(const Checkpoint& checkpoint, int rank) {
+py::dict entries_of(Checkpoint& checkpoint, int rank) {
+  const Catalog& catalog = (py::gil_scoped_release(), checkpoint.catalog(rank));
   const py::dict dtypes = py::module_::import("torch").attr("__dict__");
   py::dict entries;
-  for (const Entry& entry : checkpoint.catalog().entries()) {
-    const Entry* version = entry.sharing == Sharing::may_differ ? checkpoint.catalog().find(entry.name, rank) : &entry;
-    if (!version->is_value() && item_bytes_of(version->dtype) != version->item_bytes)
-      throw Damage("'", entry.name, "' has an unknown dtype");
+  for (const Entry& entry : catalog.entries()) {
+    const Entry* version = entry.sharing == Sharing::may_differ ? catalog.find(entry.name, rank) : &entry;
+    if (!version->is_value() && item_bytes_of(version->dtype) != version->item_bytes) {
+      throw Error("'", entry.name, "' has the dtype ", version->dtype, " of ", version->item_bytes,
+                  " bytes, which this torch does not have");
+    }
     entries[lenient_text(entry.name)] = to_python(*version, dtypes);
   }
   return entries;
@@ -44,7 +42,7 @@ py::dict entries_of(const Checkpoint& checkpoint, int rank) {
 py::list read_values(Checkpoint& checkpoint, const std::vector<std::string>& names, int rank) {
   std::vector<const Entry*> entries;
   entries.reserve(names.size());
-  for (const std::string& name : names) entries.push_back(&holder_of(checkpoint, name, rank));
+  for (const std::string& name : names) entries.push_back(&checkpoint.holder(name, rank));
   std::vector<ArchivedValue> values = (py::gil_scoped_release(), checkpoint.read_values(entries));
   py::list result;
   for (ArchivedValue& value : values) {
@@ -75,12 +73,14 @@ class Filling {
     for (const NamedPiece& piece : pieces) {
       const std::string& name = std::get<0>(piece);
       auto [added, box] = naming_errors(name, [&] { return list_.add_target(std::get<1>(piece), std::get<2>(piece)); });
-      const Entry& entry = holder_of(*checkpoint_, name, rank);
       if (volume(box.size) == 0) continue;
+      const Entry& entry = checkpoint_->holder(name, rank, &box);
       if (entry.is_value() || !fits_in(box, entry.shape))
         throw Error("a part of '", name, "' lies outside its saved shape");
       wanted_.push_back({&entry, std::move(box), added.tensor});
     }
+    const py::gil_scoped_release released;
+    checkpoint_->check_sizes();
   }
 
   void run(const Crew& crew, double timeout_seconds) {
@@ -117,14 +117,17 @@ void redistribute(const Crew& crew, const std::shared_ptr<Device>& device, py::h
 
 void bind_reading(py::module_& module) {
   py::class_<Checkpoint, std::shared_ptr<Checkpoint>>(module, "Checkpoint")
-      .def(py::init([](const std::string& path) {
+      .def(py::init([](const std::string& path, int rank, size_t world_size) -> std::shared_ptr<Checkpoint> {
         const py::gil_scoped_release released;
-        return std::make_shared<Checkpoint>(std::make_shared<FileStore>(path), "", item_bytes_of);
+        return open_checkpoint(path, {rank, world_size});
       }))
+      .def_property_readonly("rank", &Checkpoint::rank)
+      .def_property_readonly("format", &Checkpoint::format_name)
       .def_property_readonly("step",
                              [](const Checkpoint& self) { return self.manifest().value_or(Manifest()).commit.step; })
-      .def_property_readonly("world_size",
-                             [](const Checkpoint& self) { return self.manifest().value_or(Manifest()).indexes.size(); })
+      .def_property_readonly(
+          "world_size",
+          [](const Checkpoint& self) { return self.manifest().value_or(Manifest{.world_size = 0}).world_size; })
       .def_property_readonly(
           "bytes_read",
           [](const Checkpoint& self) { return std::pair(self.totals().from_storage, self.totals().from_memory); })
@@ -135,12 +138,12 @@ void bind_reading(py::module_& module) {
       .def("run", &Filling::run, WithoutGil());
   module.def("redistribute", &redistribute);
   module.def(
-      "committed_steps",
-      [](const std::string& folder) {
-        const FileStore store(folder);
-        return Surveyor(store).survey().steps();
-      },
+      "committed_steps", [](const std::string& folder) { return Surveyor(*open_store(folder)).survey().steps(); },
       WithoutGil());
+  module.def("exists", [](const std::string& folder) { return !open_store(folder)->list("").empty(); }, WithoutGil());
+  module.def("is_url", &is_url);
+  module.def("canonical_location", [](const std::string& location) { return py::bytes(canonical_location(location)); });
+  module.def("set_helper_python", &set_helper_python);
 }
 
 }  // namespace stillframe

@@ -1,6 +1,7 @@
 #include "runtime/rank/session.hpp"
 
 #include "describer.hpp"
+#include "storage/staging.hpp"
 
 namespace stillframe {
 namespace {
@@ -43,12 +44,30 @@ std::shared_ptr<Session> open_session(const std::string& folder, const std::stri
       }));
 }
 
+std::pair<LiveState, Naming> described(const py::tuple& answer) {
+  Naming naming{answer[1].is_none() ? "" : answer[1].cast<std::string>(), {}};
+  if (!answer[1].is_none()) check_checkpoint_name(naming.name);
+  for (const auto& [name, content] : answer[2].cast<py::dict>()) {
+    naming.attachments.push_back({name.cast<std::string>(), content.cast<std::string>()});
+    check_attachment_name(naming.attachments.back().name);
+  }
+  return {answer[0].cast<LiveState>(), std::move(naming)};
+}
+
+// The fields of SaveStats.
+py::object stats_of(const Save& save) {
+  if (!save.outcome || save.failed()) return py::none();
+  const SaveFigures& figures = save.outcome->figures;
+  return py::make_tuple(figures.bytes, figures.written_bytes, save.stall_seconds, save.capture_seconds,
+                        save.total_seconds, figures.slowest_rank, figures.slowest_write_seconds);
+}
+
 void bind_saving(py::class_<Session, std::shared_ptr<Session>>& session) {
   session.def("share_out", &Session::share_out, WithoutGil())
       .def(
           "save",
           [](Session& self, int64_t step, bool durable, const py::function& describe) {
-            return self.save(step, durable, [&] { return with_gil([&] { return describe().cast<LiveState>(); }); });
+            return self.save(step, durable, [&] { return with_gil([&] { return described(describe()); }); });
           },
           WithoutGil())
       .def(
@@ -77,7 +96,7 @@ void bind_saving(py::class_<Session, std::shared_ptr<Session>>& session) {
           },
           WithoutGil())
       .def(
-          "is_done", [](Session& self, const SavePtr& save) { return self.coordinator().is_done(save); }, WithoutGil())
+          "look_at", [](Session& self, const SavePtr& save) { return self.coordinator().look_at(save); }, WithoutGil())
       .def("close", &Session::close, WithoutGil())
       .def("abandon", &Session::abandon, WithoutGil());
 }
@@ -92,6 +111,8 @@ void bind_session(py::module_& module) {
       .def("describe", &Describer::describe);
   py::class_<Save, SavePtr>(module, "Save")
       .def_readonly("step", &Save::step)
+      .def_property_readonly("ended", [](const Save& save) { return save.outcome.has_value(); })
+      .def_property_readonly("stats", &stats_of)
       .def_property_readonly(
           "error",
           [](const Save& save) {

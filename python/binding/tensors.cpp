@@ -5,7 +5,7 @@
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
-#include "runtime/rank/c10d_backends.hpp"
+#include "runtime/rank/torch/c10d_backends.hpp"
 
 namespace stillframe {
 namespace {

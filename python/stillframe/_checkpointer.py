@@ -17,6 +17,7 @@ from torch import nn
 from stillframe import _native
 from stillframe._description import Description
 from stillframe._errors import CheckpointError, as_checkpoint_error
+from stillframe._handle import SaveHandle
 from stillframe._job_state import JobState, Objects, Redistribute
 from stillframe._layouts import Layouts
 from stillframe._load import Load
@@ -26,45 +27,17 @@ from stillframe._runtime import (
     ConfigSource,
     PathLike,
     Runtime,
-    device_of,
     load_config,
-    local_path,
+    location_of,
     meet_peers,
     paused_collection,
     together,
 )
+from stillframe._weights import fill_weights
+from stillframe.adapters import huggingface
 from stillframe.adapters.loaders import WorkerShield
 
-
-class SaveHandle:
-    """A save or snapshot that has started."""
-
-    def __init__(self, owner: "Checkpointer", save: _native.Save) -> None:
-        self._owner = owner
-        self._save = save
-
-    @property
-    def step(self) -> int:
-        return self._save.step
-
-    def wait_captured(self) -> None:
-        """Returns once this rank's state is with the keeper, which writes it even if the trainer dies."""
-        if session := self._owner._session:
-            session.await_capture(self._save)
-        elif self._save.capture_error:
-            raise CheckpointError(self._save.capture_error)
-
-    def wait(self) -> None:
-        """Returns once the checkpoint is committed, or for a snapshot, once every rank has captured it."""
-        if session := self._owner._session:
-            session.await_outcome(self._save)
-        elif self._save.error:
-            raise CheckpointError(self._save.error)
-
-    def done(self) -> bool:
-        """Whether `wait` would return or raise at once."""
-        session = self._owner._session
-        return session is None or session.is_done(self._save)
+_MAX_FILE_BYTES = 64 * 2**20
 
 
 def _as_step(step: Any) -> int:
@@ -74,13 +47,22 @@ def _as_step(step: Any) -> int:
     raise CheckpointError(f"a step is a whole number from 0 up, not {step!r}")
 
 
+def _as_contents(files: Mapping[str, bytes | str]) -> dict[str, bytes]:
+    contents = {
+        name: data.encode() if isinstance(data, str) else bytes(memoryview(data)) for name, data in files.items()
+    }
+    if (size := sum(map(len, contents.values()))) > _MAX_FILE_BYTES:
+        raise CheckpointError(f"the files take {size} bytes, over the limit of 64 MiB. Put large state under extra")
+    return contents
+
+
 class Checkpointer:
     """Saves a job's state while it trains, and restores it under any layout.
 
     Every rank constructs it, and calls `save`, `maybe_save`, `restore` and `close` at the same points.
 
     Args:
-        folder: Where the checkpoints go. All nodes must see the same folder.
+        folder: Where the checkpoints go: a folder that all nodes see, or s3://bucket/prefix.
         model: A module under any wrappers, a list of pipeline stages, or a dict of several models.
         optimizer: An optimizer, or a list or dict of them.
         extra: State that is the same on every rank: objects with `state_dict` and `load_state_dict`,
@@ -117,21 +99,20 @@ class Checkpointer:
         timeout = (_native.Config() if isinstance(settings, Exception) else settings).timeout_seconds
         self._peers = meet_peers(process_group, timeout)
 
-        def examine() -> tuple[_native.LiveState, int]:
+        def examine() -> tuple[JobState, _native.LiveState, int]:
             if isinstance(settings, Exception):
                 raise settings
-            self._folder = local_path(folder)
+            self._folder = location_of(folder)
             self._objects = Objects(model, optimizer, extra, per_rank)
-            modules = (module for modules in self._objects.models.values() for module in modules)
-            self._runtime = Runtime(
-                settings, device_of(tensor for module in modules for tensor in nn.Module.parameters(module))
-            )
+            self._runtime = Runtime(settings, self._objects.device())
             self._describer = _native.Describer(self._runtime.native_device)
             state = self._job_state()
             growth = (held.adapter.expected_state() for optimizer in state.optimizers for held in optimizer.held)
-            return self._describe(state, trial=True), max(growth, default=0)
+            self._recipes = huggingface.export_recipes(state.models)
+            return state, self._describe(state, trial=True), max(growth, default=0)
 
-        live, state_per_parameter = together(self._peers, "reading the state", examine)
+        with paused_collection():
+            state, live, state_per_parameter = together(self._peers, "reading the state", examine)
         try:
             self._prepare_for_signals()
             session = _native.Session(
@@ -142,7 +123,7 @@ class Checkpointer:
             self._cleanup.close()
             raise
         self._session: _native.Session | None = session
-        self._fence_optimizers(session)
+        self._fence_optimizers(session, state)
         _open.add(self)
 
     def _prepare_for_signals(self) -> None:
@@ -153,7 +134,7 @@ class Checkpointer:
         if raises and threading.current_thread() is threading.main_thread():
             self._cleanup.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, lambda *_: None))
 
-    def _fence_optimizers(self, session: _native.Session) -> None:
+    def _fence_optimizers(self, session: _native.Session, state: JobState) -> None:
         if not self._runtime.has_accelerator:
             return
         alive = weakref.ref(session)
@@ -163,7 +144,7 @@ class Checkpointer:
             if open_session := alive():
                 open_session.await_fence()
 
-        for held in (held for optimizer in self._job_state().optimizers for held in optimizer.held):
+        for held in (held for optimizer in state.optimizers for held in optimizer.held):
             if held.adapter.can_fence():
                 self._cleanup.callback(held.adapter.optimizer.register_step_pre_hook(wait_for_fenced_copies).remove)
 
@@ -175,10 +156,6 @@ class Checkpointer:
         state.describe(description, trial)
         return description.finish(self._describer, allow_meta=trial)
 
-    def _live_state(self) -> _native.LiveState:
-        with as_checkpoint_error("reading the state"), paused_collection():
-            return self._describe(self._job_state())
-
     def _open_session(self) -> _native.Session:
         if self._session is None:
             raise CheckpointError("this Checkpointer is closed")
@@ -186,12 +163,28 @@ class Checkpointer:
             raise CheckpointError("a Checkpointer cannot be used in a forked process")
         return self._session
 
-    def _start(self, step: int, durable: bool) -> SaveHandle:
-        return SaveHandle(self, self._open_session().save(step, durable, self._live_state))
+    def _start(
+        self, step: int, durable: bool, name: str | None = None, files: Mapping[str, bytes | str] | None = None
+    ) -> SaveHandle:
+        def describe() -> tuple[_native.LiveState, bytes | None, dict[bytes, bytes]]:
+            with as_checkpoint_error("reading the state"), paused_collection():
+                attachments = {key.encode(): data for key, data in (self._recipes | _as_contents(files or {})).items()}
+                return self._describe(self._job_state()), None if name is None else name.encode(), attachments
+
+        return SaveHandle(self, self._open_session().save(step, durable, describe))
 
     def save(self, step: int) -> SaveHandle:
         """Starts to save the state as it is now. If the previous save has not ended, it waits for that first."""
         return self._start(_as_step(step), durable=True)
+
+    def save_as(self, name: str, step: int, files: Mapping[str, bytes | str] | None = None) -> SaveHandle:
+        """Like `save`, into a folder called `name`, which also gets rank 0's small `files`.
+
+        Such a checkpoint is yours to delete. `steps` and `keep` pass it over, and `restore` needs its path.
+        """
+        if not isinstance(name, str):
+            raise CheckpointError(f"a checkpoint's name is a string, not {name!r}")
+        return self._start(_as_step(step), True, name, files)
 
     def maybe_save(self, step: int) -> SaveHandle | None:
         """Saves or takes a snapshot if the configuration says so. Call it once at every step."""
@@ -210,6 +203,7 @@ class Checkpointer:
         self,
         source: int | PathLike | None = None,
         *,
+        initial: PathLike | None = None,
         strict: bool = True,
         cast: bool = False,
         redistribute: Redistribute | None = None,
@@ -218,6 +212,7 @@ class Checkpointer:
 
         Args:
             source: A step of this folder, or the path of any checkpoint, stock DCP's included.
+            initial: Weights for the model to start from if the folder has no checkpoint, as for `load_weights`.
             strict: With False, missing and unexpected names are reported in `last_restore`, not raised.
             cast: Convert tensors that were saved with another dtype.
             redistribute: `redistribute(name, saved_states)` returns this rank's `per_rank` state when
@@ -237,6 +232,10 @@ class Checkpointer:
             afterwards.callback(session.resume_preparing)
             if source is None:
                 self.last_restore = restoration.newest()
+                if self.last_restore is None and initial is not None:
+                    self.last_restore = fill_weights(
+                        self._objects, initial, self._peers, self._runtime, session.crew, strict=strict, cast=cast
+                    )
             else:
                 self.last_restore = restoration.explicit(
                     together(self._peers, "finding the source", lambda: self._path_of(source))
@@ -246,12 +245,10 @@ class Checkpointer:
     def _path_of(self, source: int | PathLike) -> bytes:
         if not isinstance(source, str | os.PathLike):
             path = os.path.join(self._folder, b"step-%d" % _as_step(source))
-            if not os.path.exists(path):
+            if self._peers.rank == 0 and not _native.exists(path):
                 raise CheckpointError(f"{os.fsdecode(self._folder)} has no step {source}. Its steps are {self.steps()}")
             return path
-        path = local_path(source)
-        steps = _native.committed_steps(path)
-        return os.path.join(path, b"step-%d" % steps[-1]) if steps else path
+        return location_of(source)
 
     def steps(self) -> list[int]:
         """The committed steps, oldest first."""

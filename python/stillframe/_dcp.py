@@ -11,14 +11,14 @@ import torch.distributed as dist
 
 from stillframe import _native, _trees
 from stillframe._description import MAY_DIFFER, RESERVED, UNCHECKED, Description, Path, name_of
-from stillframe._errors import CheckpointError, DamageError
+from stillframe._errors import CheckpointError, explaining_damage
 from stillframe._gathering import Workers
 from stillframe._layouts import Layouts
 from stillframe._load import Load
 from stillframe._optimizer_dict import OptimizerStateDict
 from stillframe._pieces import is_tensor
 from stillframe._restore import run_load
-from stillframe._runtime import KEEPER, PathLike, device_of, local_path, meet_peers, paused_collection, together
+from stillframe._runtime import KEEPER, PathLike, device_of, location_of, meet_peers, paused_collection, together
 from stillframe._source import CheckpointSource
 from stillframe.adapters.loaders import as_stateful
 
@@ -32,7 +32,7 @@ def _folder(checkpoint_id: PathLike | None, storage: Any, planner: Any) -> bytes
             raise CheckpointError(f"{type(given).__name__} is not supported: only DCP's own {' and '.join(stock)} are")
     if checkpoint_id is None and storage is None:
         raise CheckpointError("pass checkpoint_id, the checkpoint's folder")
-    return local_path(storage.path if checkpoint_id is None else checkpoint_id)
+    return location_of(storage.path if checkpoint_id is None else checkpoint_id)
 
 
 def _workers() -> Workers:
@@ -130,7 +130,7 @@ def _start(
     sessions = [_native.Session(path, KEEPER, runtime.config, peers, runtime.native_device, workers.crew)]
     with workers.buffer_in_use():
         sessions[0].share_out(live, 0)
-        sessions[0].save(0, True, lambda: live)
+        sessions[0].save(0, True, lambda: (live, None, {}))
     return workers.buffer_in_use()(lambda: sessions.pop().close())
 
 
@@ -226,17 +226,13 @@ def load(
     peers = meet_peers(process_group, workers.runtime.config.timeout_seconds, alone=no_dist)
 
     def plan() -> Load:
-        checkpoint = _native.Checkpoint(_folder(checkpoint_id, storage_reader, planner))
-        rank = peers.rank if checkpoint.world_size == peers.world_size else 0
-        source = CheckpointSource(checkpoint, workers.runtime, workers.crew, rank)
+        folder = _folder(checkpoint_id, storage_reader, planner)
+        source = CheckpointSource.open(folder, peers, workers.runtime, workers.crew)
         planned = Load(
             source, Layouts(), workers.runtime.device, not getattr(planner, "allow_partial_load", False), cast
         )
         _plan(planned, (), state_dict)
         return planned
 
-    try:
-        with paused_collection():
-            run_load(peers, f"the checkpoint {checkpoint_id or getattr(storage_reader, 'path', '')}", plan)
-    except DamageError as error:
-        raise CheckpointError(f"the checkpoint is damaged: {error}") from None
+    with paused_collection(), explaining_damage():
+        run_load(peers, f"the checkpoint {checkpoint_id or getattr(storage_reader, 'path', '')}", plan)

@@ -14,6 +14,7 @@ RESERVED = "_stillframe"
 # How ranks share an entry. python/binding/describer.cpp reads these.
 REPLICATED, EXCLUSIVE, MAY_DIFFER = 0, 1, 2
 FROZEN, FENCEABLE, UNCHECKED = 4, 8, 16
+_SHELF = 32
 
 
 def name_of(path: Path) -> str:
@@ -31,6 +32,12 @@ class Description:
         self._tensors: list[torch.Tensor] = []
         self._values: list[tuple[Any, ...]] = []
         self._kept: list[object] = []
+        self._shelves = 0
+
+    def new_shelf(self) -> int:
+        """A flag for entries that may well stay unchanged together, and so get files of their own."""
+        self._shelves += 1
+        return self._shelves * _SHELF
 
     def tensor(self, path: Path, value: Any, flags: int, anchor: str = "", alias_of: str = "") -> None:
         """`anchor` names the entry whose writer also writes this one."""

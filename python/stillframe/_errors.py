@@ -24,6 +24,15 @@ def as_checkpoint_error(activity: str) -> Iterator[None]:
         raise CheckpointError(f"{activity} raised {type(error).__name__}: {error}") from error
 
 
+@contextmanager
+def explaining_damage() -> Iterator[None]:
+    """For a load that has nothing to fall back to."""
+    try:
+        yield
+    except DamageError as error:
+        raise CheckpointError(f"the checkpoint is damaged: {error}") from None
+
+
 def private(owner: object, attribute: str) -> Any:
     """One of torch's private attributes, which a new release may have moved."""
     try:

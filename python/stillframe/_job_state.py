@@ -16,6 +16,7 @@ from stillframe._load import Load
 from stillframe._models import Directory, ModuleState
 from stillframe._optimizer_loading import OptimizerLoader, place_state
 from stillframe._optimizers import OptimizerState, Slot
+from stillframe._runtime import device_of
 from stillframe.adapters import ddp
 from stillframe.adapters.loaders import as_stateful, note_resumption
 
@@ -67,6 +68,10 @@ class Objects:
         for key in [key for key, value in self.extra.items() if isinstance(value, torch.optim.Optimizer)]:
             self.optimizers[key,] = [self.extra.pop(key)]
 
+    def device(self) -> torch.device:
+        modules = (module for modules in self.models.values() for module in modules)
+        return device_of(tensor for module in modules for tensor in nn.Module.parameters(module))
+
 
 class JobState:
     """Those objects at the time of one call."""
@@ -115,7 +120,7 @@ class JobState:
                 if isinstance(part, ModuleState):
                     part.describe(out, fenceable)
                 elif not (trial and isinstance(part, DataLoader)):  # Its state_dict() starts its workers.
-                    _trees.describe(out, path, _trees.as_standard(part), flags, name_of(path))
+                    _trees.describe(out, path, _trees.as_standard(part), flags | out.new_shelf(), name_of(path))
         # Last, because a state_dict() above may draw random numbers.
         own = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
         if self._device.type != "cpu":
@@ -155,7 +160,7 @@ class JobState:
             (key,) for key in self._extra
         }
         roots = dict.fromkeys(stored.path[0] for stored in load.source.entries.values())
-        own = name_of((*rank_path(0), "per_rank"))
+        own = name_of((*rank_path(load.source.rank), "per_rank"))
         keys = dict.fromkeys(load.source.entries[name].path[3] for name in load.source.under(own))
         return [str(root) for root in roots if root != RESERVED and (root,) not in asked] + [
             str(key) for key in keys if key not in self._per_rank

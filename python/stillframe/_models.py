@@ -95,15 +95,16 @@ class ModuleState:
     def describe(self, out: Description, fenceable: Collection[int]) -> None:
         path, root = self.path, name_of(self.path) + "."
         shared, own = (REPLICATED, MAY_DIFFER) if self.per_rank_key is None else (EXCLUSIVE, EXCLUSIVE)
+        frozen, trained_elsewhere, buffers = out.new_shelf() | FROZEN, out.new_shelf(), out.new_shelf()
         first_keys: dict[int, str] = {}
         for key, value in self.state.items():
             if not is_in_place(key, value):
                 _trees.describe(out, (*path, key), value, own)
                 continue
             if value.requires_grad:
-                flags = shared | FENCEABLE if id(value) in fenceable else shared
+                flags = shared | (FENCEABLE if id(value) in fenceable else trained_elsewhere)
             else:
-                flags = shared | FROZEN if isinstance(value, nn.Parameter) else own
+                flags = shared | frozen if isinstance(value, nn.Parameter) else own | buffers
             first = first_keys.setdefault(id(value), key)
             out.tensor((*path, key), value, flags, "", "" if first is key else root + first)
 
@@ -133,10 +134,10 @@ class ModuleState:
         for key, value in self.state.items():
             if not is_in_place(key, value):
                 restored = _trees.Restorer(load, in_place=False).restore((*self.path, key), value)
-                if restored is _trees.ABSENT:
-                    load.miss(root + key)
-                else:
+                if restored is not _trees.ABSENT:
                     replaced[key] = restored
+                elif key not in skip:
+                    load.miss(root + key)
         # A tied name that this model lacks is no loss if its bytes were loaded under another.
         aliases = {name: entries[name].alias_of or name for name in load.source.under(root[:-1])}
         loaded = {holder for name, holder in aliases.items() if name in load.claimed}

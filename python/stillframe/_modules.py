@@ -68,11 +68,11 @@ class PlainModel:
         self.flattened: dict[int, fsdp1.Flattened] = {}
         # By id, other objects under which optimizers know tensors of the state.
         self.aliases: dict[int, torch.Tensor] = {}
-        with self._exposed() as plain:
+        with self.exposed() as plain:
             self.state: dict[str, Any] = plain.state_dict(keep_vars=True)
 
     @contextmanager
-    def _exposed(self) -> Iterator[nn.Module]:
+    def exposed(self) -> Iterator[nn.Module]:
         edits = _Edits()
         self._modules, self.replicated = [], []
         try:
@@ -115,7 +115,7 @@ class PlainModel:
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor, bool]]:
         """Each parameter and buffer under each of its names, and whether state dicts include it."""
-        with self._exposed() as plain:
+        with self.exposed() as plain:
             found = [
                 (f"{prefix}.{name}" if prefix else name, tensor, name not in module._non_persistent_buffers_set)
                 for prefix, module in nn.Module.named_modules(plain, remove_duplicate=False)
@@ -125,7 +125,7 @@ class PlainModel:
         return iter(found)
 
     def prefixes_of(self, submodules: Collection[nn.Module]) -> list[str]:
-        with self._exposed() as plain:
+        with self.exposed() as plain:
             edits = _Edits()
             wanted = {id(self._lift(module, edits)) for module in submodules}
             edits.undo()
@@ -154,7 +154,7 @@ class PlainModel:
             return
         state = OrderedDict(self.state | replaced)
         state._metadata = getattr(self.state, "_metadata", None)  # type: ignore[attr-defined]
-        with self._exposed() as plain:
+        with self.exposed() as plain:
             plain.load_state_dict(state, strict=False)
 
 

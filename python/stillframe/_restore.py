@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from stillframe import _native
-from stillframe._errors import CheckpointError, DamageError
+from stillframe._errors import CheckpointError, DamageError, explaining_damage
 from stillframe._layouts import Layouts
 from stillframe._load import Findings, Load
 from stillframe._runtime import Runtime, together
@@ -90,10 +90,8 @@ class Restoration:
                 peers.consult("", lambda _, step=step, cause=cause: session.set_aside(step, cause) or "")  # type: ignore[misc, func-returns-value]
 
     def explicit(self, path: bytes) -> RestoreReport:
-        try:
+        with explaining_damage():
             return self._from(path)
-        except DamageError as error:
-            raise CheckpointError(f"the checkpoint is damaged: {error}") from None
 
     def _from(self, path: bytes) -> RestoreReport:
         try:
@@ -111,11 +109,11 @@ class Restoration:
         self._borrowed = False
 
         def plan() -> Load:
-            opened.append(checkpoint := _native.Checkpoint(path))
-            self._borrowed = use_memory and session.borrow_memory(checkpoint)
-            # At another world size, what may differ between ranks comes from the lowest.
-            rank = peers.rank if checkpoint.world_size == peers.world_size else 0
-            source = CheckpointSource(checkpoint, self._runtime, session.crew, rank)
+            source = CheckpointSource.open(path, peers, self._runtime, session.crew)
+            opened.append(source.checkpoint)
+            if source.checkpoint.format not in ("stillframe", "DCP"):
+                raise CheckpointError(f"{os.fsdecode(path)} holds only weights. Pass it as restore(initial=...)")
+            self._borrowed = use_memory and session.borrow_memory(source.checkpoint)
             load = Load(source, Layouts(), self._runtime.device, self._strict, self._cast)
             unasked.extend(self._plan(load))
             return load

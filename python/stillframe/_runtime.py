@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +20,8 @@ PathLike = str | os.PathLike[str]
 ConfigSource = PathLike | Mapping[str, Any] | None
 
 KEEPER = os.fsencode(Path(_native.__file__).with_name("stillframe"))
+
+_native.set_helper_python(os.fsencode(sys.executable))
 
 # Tests set this to run the accelerator's capture code on host tensors.
 emulated_device_bytes: int | None = None
@@ -44,12 +47,14 @@ def _as_json(value: Any) -> Any:
     return getattr(value, "name", value if isinstance(value, int | float | str | None) else str(value))
 
 
-def local_path(path: PathLike) -> bytes:
+def location_of(path: PathLike) -> bytes:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
-        raise CheckpointError(f"{path!r} is not the path of a folder")
-    if "://" in os.fspath(path):
-        raise CheckpointError(f"{os.fspath(path)} is a URL. Only folders on a file system are supported")
-    return os.fsencode(os.path.abspath(os.path.expanduser(path)))
+        raise CheckpointError(f"{path!r} is neither a path nor an s3:// URL")
+    if _native.is_url(given := os.fsencode(path)):
+        return _native.canonical_location(given)
+    if given.startswith(b"s3:/"):
+        raise CheckpointError(f"{os.fspath(path)} is a URL that has lost a slash, as in a Path. Pass it as a string")
+    return os.path.abspath(os.path.expanduser(given))
 
 
 def device_of(tensors: Iterable[torch.Tensor]) -> torch.device:

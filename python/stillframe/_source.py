@@ -4,7 +4,7 @@ import bisect
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -29,6 +29,8 @@ class Source(ABC):
     entries: dict[str, Stored]
     # The number of ranks that saved it, or 0 if it does not say.
     world_size = 0
+    # The rank whose versions it shows.
+    rank = 0
 
     @abstractmethod
     def value(self, name: str) -> Any: ...
@@ -58,11 +60,17 @@ class Source(ABC):
 
 class CheckpointSource(Source):
     def __init__(self, checkpoint: _native.Checkpoint, runtime: Runtime, crew: _native.Crew, rank: int) -> None:
-        self._checkpoint, self._runtime, self._crew, self._rank = checkpoint, runtime, crew, rank
+        self.checkpoint, self._runtime, self._crew, self.rank = checkpoint, runtime, crew, rank
         make = tuple.__new__
         self.entries = {name: make(Stored, fields) for name, fields in checkpoint.entries(rank).items()}
         self.world_size = checkpoint.world_size
         self._pickles: dict[str, tuple[bytes, dict[str, bytearray]]] = {}
+
+    @classmethod
+    def open(cls, location: bytes, peers: _native.Peers, runtime: Runtime, crew: _native.Crew) -> Self:
+        """The checkpoint at a location, or the newest in it, as this rank should see it."""
+        checkpoint = _native.Checkpoint(location, peers.rank, peers.world_size)
+        return cls(checkpoint, runtime, crew, checkpoint.rank)
 
     def value(self, name: str) -> Any:
         if name not in self._pickles:
@@ -70,14 +78,14 @@ class CheckpointSource(Source):
             path = self.entries[name].path
             family = ".".join(map(str, path[: 2 if path[0] == RESERVED else 1]))
             names = list({name, *(other for other in self.under(family) if self.entries[other].dtype is None)})
-            self._pickles.update(zip(names, self._checkpoint.read_values(names, self._rank), strict=True))
+            self._pickles.update(zip(names, self.checkpoint.read_values(names, self.rank), strict=True))
         return _values.loads(*self._pickles[name], name)
 
     def prepare_fill(self, pieces: Sequence[NamedPiece]) -> Callable[[], None]:
-        filling = _native.Filling(self._checkpoint, self._runtime.native_device, pieces, self._rank)
+        filling = _native.Filling(self.checkpoint, self._runtime.native_device, pieces, self.rank)
         return lambda: filling.run(self._crew, self._runtime.config.timeout_seconds)
 
     def other_ranks(self) -> Iterator[Source]:
         for rank in range(self.world_size):
-            if rank != self._rank:
-                yield CheckpointSource(self._checkpoint, self._runtime, self._crew, rank)
+            if rank != self.rank:
+                yield CheckpointSource(self.checkpoint, self._runtime, self._crew, rank)

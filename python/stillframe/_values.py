@@ -23,7 +23,6 @@ from stillframe import _native
 from stillframe._errors import CheckpointError
 
 MAX_VALUE_BYTES = 2**31
-_MAX_ATTRIBUTES = 2**16
 
 
 def dumps(value: Any, name: str) -> tuple[bytes, int]:

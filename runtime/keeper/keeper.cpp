@@ -11,7 +11,7 @@
 #include "actors/committer.hpp"
 #include "actors/persister.hpp"
 #include "core/error.hpp"
-#include "storage/file_store.hpp"
+#include "storage/location.hpp"
 #include "storage/run_folder.hpp"
 
 namespace stillframe {
@@ -50,10 +50,10 @@ std::string lease_holder_name(const KeeperOptions& options) {
 Keeper::Keeper(const KeeperOptions& options, Descriptor listener)
     : listener_(std::move(listener)),
       folder_id_(options.folder_id),
-      store_(std::make_shared<FileStore>(options.folder)),
+      store_(open_store(options.folder)),
       log_(Log(options.log_level.empty()
                    ? ""
-                   : store_->locate(concat("logs/keeper-", host_name(), "-", ::getpid(), ".jsonl")),
+                   : concat(log_folder(options.folder), "/keeper-", host_name(), "-", ::getpid(), ".jsonl"),
                options.log_level)
                .as("keeper", std::nullopt)),
       committer_(spawn_committer(*system_, store_, lease_holder_name(options), log_.as("committer", std::nullopt))),
@@ -124,7 +124,8 @@ void Keeper::dispatch(const TrainerPtr& trainer, std::string_view bytes, Descrip
   ++trainer->heard;
   protocol::ToKeeper message = protocol::read_from_rank(bytes);
   if (trainer->gone) return;
-  if (std::holds_alternative<protocol::Hello>(message) != trainer->hello.launch.empty())
+  if (!std::holds_alternative<protocol::Inquire>(message) &&
+      std::holds_alternative<protocol::Hello>(message) != trainer->hello.launch.empty())
     throw Error("it did not begin with one hello");
   std::visit(
       [&]<class Message>(Message& content) {
@@ -181,6 +182,7 @@ void Keeper::on(const TrainerPtr& trainer, protocol::Submit submit, Descriptors 
 
 void Keeper::write(const LaunchPtr& launch, const TrainerPtr& trainer, Held& held) {
   held.persisted = true;
+  held.writing_since = Clock::now();
   ++launch->writes;
   request(trainer->persister, Persist{held.snapshot, held.buffer},
           [this, launch, trainer, save = held.snapshot->save](const Reply<Persist>& reply) {
@@ -188,6 +190,7 @@ void Keeper::write(const LaunchPtr& launch, const TrainerPtr& trainer, Held& hel
             launch->new_receipts = true;
             Held* written = trainer->find(save.number);
             const bool discarded = written == nullptr;
+            if (!discarded) written->writing_since.reset();
             if (reply.error && !discarded) written->persisted = false;
             if (!reply.error && !discarded && trainer->hello.rank == 0) launch->awaited = save;
             // Its files may have appeared after the committer cleared the save.
@@ -235,6 +238,14 @@ void Keeper::on(const TrainerPtr& trainer, const protocol::Leave& leave) {
     other->tell(protocol::Left{trainer->hello.rank, trainer->last_number, true});
 }
 
+void Keeper::on(const TrainerPtr& asker, const protocol::Inquire& /*inquire*/) {
+  protocol::Answer answer{asker->heard};
+  if (!launches_.empty()) {
+    for (const TrainerPtr& trainer : launches_.back()->trainers) answer.trainers.push_back(trainer->report());
+  }
+  asker->tell(answer);
+}
+
 void Keeper::rescue(const LaunchPtr& launch) {
   for (const int64_t number : launch->worth_rescuing()) {
     for (const TrainerPtr& trainer : launch->trainers) {
@@ -256,7 +267,7 @@ void Keeper::try_commit(const LaunchPtr& launch) {
             if (launch->awaited && launch->awaited->number == number) launch->awaited.reset();
             if (reply.error) log_.as("committer", std::nullopt).write({Level::error, "failed", reply.error_text()});
             if (const Trainer* spokesman = launch->spokesman())
-              spokesman->tell(protocol::Outcome{number, reply.error_text(), reply.value.value_or(0)});
+              spokesman->tell(protocol::Outcome{number, reply.error_text(), reply.value.value_or(SaveFigures())});
             request(committer_, EmptyTrash{}, [](const auto&) {});
           });
 }
@@ -324,6 +335,14 @@ bool Keeper::should_exit() const {
   return all_ended && requests_ == 0 && (terminated_ || (strangers_ == 0 && Clock::now() >= linger_until_));
 }
 
+bool Keeper::folder_is_gone() const {
+  try {
+    return !has_folder_id(*store_, folder_id_);
+  } catch (const IoError&) {
+    return false;
+  }
+}
+
 void Keeper::advance() {
   for (const LaunchPtr& launch : launches_) advance(launch);
   std::erase_if(settling_, [this](const Waiter& waiter) { return answer_if_settled(waiter); });
@@ -335,7 +354,8 @@ void Keeper::advance() {
     return launch->phase == Phase::running && launch->awaited && !launch->has_every_rank();
   });
   if (lingering && !launches_.empty() && requests_ == 0 && Clock::now() > swept_ + kSweepInterval) {
-    if (!has_folder_id(*store_, folder_id_)) return loop_.stop();
+    swept_ = Clock::now();
+    if (folder_is_gone()) return loop_.stop();
     // Whichever node writes the last receipt of a dead launch commits it.
     if (!launches_.back()->has_every_rank()) sweep(launches_.back());
   }

@@ -42,6 +42,7 @@ class Keeper : Immovable {
   void on(const TrainerPtr& trainer, const protocol::Borrow& borrow);
   void on(const TrainerPtr& trainer, const protocol::Release& release);
   void on(const TrainerPtr& trainer, const protocol::Leave& leave);
+  void on(const TrainerPtr& asker, const protocol::Inquire& inquire);
 
   void lead(const TrainerPtr& trainer, int64_t message);
   void write(const LaunchPtr& launch, const TrainerPtr& trainer, Held& held);
@@ -53,6 +54,7 @@ class Keeper : Immovable {
   void advance(const LaunchPtr& launch);
   bool answer_if_settled(const Waiter& waiter);
   bool should_exit() const;
+  bool folder_is_gone() const;
   LaunchPtr launch_of(const Trainer& trainer) const;
 
   /// Sends a request, and handles its reply on the keeper's thread.

@@ -20,6 +20,7 @@ Held& Trainer::accept(protocol::Submit submit, Descriptor buffer) {
   if (!tensor_plan) throw Error("a trainer sent no plan");
   last_number = submit.save.number;
   held.persisted = false;
+  held.writing_since.reset();
   held.snapshot = std::make_shared<Snapshot>(Snapshot{
       std::move(submit.save), hello.rank, tensor_plan, std::move(values), std::move(submit.tensor_fingerprints),
       std::move(submit.value_fingerprints), held.buffer->image().data()});
@@ -31,6 +32,25 @@ Held* Trainer::find(int64_t number) {
     if (held.intact() && held.snapshot->save.number == number) return &held;
   }
   return nullptr;
+}
+
+protocol::TrainerReport Trainer::report() const {
+  const Held* shown = nullptr;
+  const auto interest = [](const Held& held) {
+    return std::pair(held.writing_since.has_value(), held.snapshot->save.number);
+  };
+  for (const auto& [slot, held] : slots) {
+    if (held.intact() && (shown == nullptr || interest(held) > interest(*shown))) shown = &held;
+  }
+  if (shown == nullptr) return {hello.rank, !gone};
+  const Snapshot& snapshot = *shown->snapshot;
+  return {hello.rank,
+          !gone,
+          snapshot.save.step,
+          snapshot.bytes(),
+          shown->writing_since.has_value(),
+          *snapshot.progress,
+          seconds_since(shown->writing_since.value_or(Clock::now()))};
 }
 
 const Trainer* Launch::spokesman() const {

@@ -18,6 +18,8 @@ struct Held {
   /// It is written, or on its way.
   bool persisted = false;
 
+  std::optional<Clock::time_point> writing_since;
+
   /// The trainer has not begun to overwrite it.
   bool intact() const { return snapshot && buffer->stamp() == snapshot->save.number; }
 };
@@ -38,6 +40,7 @@ struct Trainer {
   void tell(const protocol::ToRank& message, const std::vector<int>& descriptors = {}) const;
   Held& accept(protocol::Submit submit, Descriptor buffer);
   Held* find(int64_t number);
+  protocol::TrainerReport report() const;
 };
 
 /// The trainers of one start of a job that are on this node.

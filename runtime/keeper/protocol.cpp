@@ -4,16 +4,19 @@
 
 #include "storage/codec.hpp"
 #include "storage/hash.hpp"
+#include "storage/location.hpp"
 
 namespace stillframe::protocol {
 
 std::string socket_name(const std::string& folder, const std::string& folder_id) {
   // The path counts too, because a copied folder has its original's id.
-  return concat("stillframe-", ::geteuid(), "-", hash_of(folder_id + folder).hex());
+  // A keeper has the credentials of the job that started it, so a job with others needs its own.
+  const char* key = is_url(folder) ? std::getenv("AWS_ACCESS_KEY_ID") : nullptr;  // NOLINT(concurrency-mt-unsafe)
+  return concat("stillframe-", ::geteuid(), "-", hash_of(folder_id + folder + (key == nullptr ? "" : key)).hex());
 }
 
 std::string greeting() {
-  constexpr int kProtocolRevision = 1;
+  constexpr int kProtocolRevision = 2;
   return concat("stillframe " STILLFRAME_VERSION ", protocol ", kProtocolRevision);
 }
 

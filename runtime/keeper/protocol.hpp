@@ -81,7 +81,25 @@ struct Leave {
   STILLFRAME_FIELDS(died)
 };
 
-using ToKeeper = std::variant<Hello, Settle, TakeLead, Submit, Discard, MoveAside, Borrow, Release, Leave>;
+/// From anyone, with no Hello. Answered with what the keeper holds for each trainer.
+struct Inquire {
+  STILLFRAME_FIELDS()
+};
+
+using ToKeeper = std::variant<Hello, Settle, TakeLead, Submit, Discard, MoveAside, Borrow, Release, Leave, Inquire>;
+
+struct TrainerReport {
+  int rank = 0;
+  bool alive = true;
+  /// The step of its newest snapshot in memory, or -1.
+  int64_t step = -1;
+  uint64_t bytes = 0;
+  bool writing = false;
+  uint64_t written_bytes = 0;
+  double writing_seconds = 0;
+
+  STILLFRAME_FIELDS(rank, alive, step, bytes, writing, written_bytes, writing_seconds)
+};
 
 struct LentFile {
   std::string name;
@@ -98,7 +116,8 @@ struct Answer {
   std::string error;
   std::string text;
   std::vector<LentFile> files;
-  STILLFRAME_FIELDS(to, error, text, files)
+  std::vector<TrainerReport> trainers;
+  STILLFRAME_FIELDS(to, error, text, files, trainers)
 };
 
 /// The keeper has finished with a durable save's buffer.
@@ -112,8 +131,9 @@ struct Written {
 struct Outcome {
   int64_t number = 0;
   std::string error;
-  uint64_t bytes = 0;
-  STILLFRAME_FIELDS(number, error, bytes)
+  SaveFigures figures;
+
+  STILLFRAME_FIELDS(number, error, figures)
 };
 
 /// A rank takes no part in saves after `last_number`.

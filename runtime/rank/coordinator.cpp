@@ -179,9 +179,9 @@ void Coordinator::await_quiet(bool captures_only) {
   patience_.wait(changed_, lock, [&] { return ledger_.where(under_way).empty(); });
 }
 
-bool Coordinator::is_done(const SavePtr& save) {
+Save Coordinator::look_at(const SavePtr& save) {
   const Lock lock(mutex_);
-  return save->outcome.has_value();
+  return *save;
 }
 
 void Coordinator::report_failures(int64_t up_to, bool durable_only) {

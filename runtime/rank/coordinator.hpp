@@ -39,7 +39,8 @@ class Coordinator : Immovable {
   void await_outcome(const SavePtr& save);
   /// Waits until no capture, and unless `captures_only` no durable save, is under way. Raises nothing.
   void await_quiet(bool captures_only);
-  bool is_done(const SavePtr& save);
+  /// A copy, since other threads change the original.
+  Save look_at(const SavePtr& save);
   /// Throws the oldest failure that the user has not seen.
   void report_failures(int64_t up_to, bool durable_only);
   /// Returns whether every rank closed.

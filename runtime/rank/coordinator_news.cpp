@@ -24,6 +24,7 @@ std::optional<int64_t> Coordinator::submitting(const SavePtr& save) {
     return std::nullopt;
   }
   save->writing = save->durable;
+  save->capture_seconds = seconds_since(save->started);
   return ledger_.agreed();
 }
 
@@ -139,6 +140,7 @@ void Coordinator::conclude(const protocol::Outcome& outcome) {
 }
 
 void Coordinator::record_outcome(Save& save, const protocol::Outcome& outcome) {
+  save.total_seconds = seconds_since(save.started);
   Event event{Level::error, "failed", "", save.step};
   if (save.failed()) {
     event.message = save.failure =
@@ -146,14 +148,15 @@ void Coordinator::record_outcome(Save& save, const protocol::Outcome& outcome) {
                intact_step_ ? concat(" Step ", *intact_step_, " is intact.") : "");
   } else if (save.durable) {
     intact_step_ = save.step;
-    const double seconds = seconds_since(save.started);
+    const double seconds = save.total_seconds;
     event = {Level::info,
              "saved",
-             concat("saved step ", save.step, ": ", format_transfer(outcome.bytes, seconds), "; training waited ",
-                    format_seconds(save.stall_seconds)),
+             concat("saved step ", save.step, ": ", format_transfer(outcome.figures.bytes, seconds),
+                    "; training waited ", format_seconds(save.stall_seconds)),
              save.step,
-             outcome.bytes,
-             seconds};
+             outcome.figures.bytes,
+             seconds,
+             save.stall_seconds};
   } else {
     return;
   }

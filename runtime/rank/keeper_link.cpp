@@ -6,6 +6,8 @@
 
 #include <csignal>
 
+#include "storage/s3_access.hpp"
+
 namespace stillframe {
 namespace {
 
@@ -23,7 +25,8 @@ void start_keeper(const std::string& executable, const KeeperOptions& options, c
   // A session of its own, because torchrun kills a worker's whole process group.
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGMASK);
 
-  std::vector<std::string> words{executable, "keeper", "--id=" + options.folder_id, options.folder};
+  std::vector<std::string> words{executable, "keeper", "--id=" + options.folder_id, "--python=" + helper_python(),
+                                 options.folder};
   if (!options.log_level.empty()) words.push_back("--log-level=" + options.log_level);
   std::vector<char*> arguments(words.size() + 1);
   std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });

@@ -17,6 +17,9 @@ struct Save {
   Clock::time_point started;
   /// How long the trainer has waited for it, in the call and at the fence.
   double stall_seconds = 0;
+  /// From the call until this rank's snapshot was in host memory, and until the outcome.
+  double capture_seconds = 0;
+  double total_seconds = 0;
 
   bool begun = false;
   bool capturing = false;

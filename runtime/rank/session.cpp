@@ -4,7 +4,7 @@
 
 #include "storage/codec.hpp"
 #include "storage/dcp_item.hpp"
-#include "storage/file_store.hpp"
+#include "storage/location.hpp"
 #include "storage/run_folder.hpp"
 
 namespace stillframe {
@@ -44,7 +44,8 @@ Session::Session(SessionOptions options, std::shared_ptr<Peers> peers, const Mak
                  .standalone = options_.standalone,
                  .keep = options_.config.keep} {
   open_folder();
-  crew_ = make_crew(store_->locate(concat("logs/rank-", peers_->rank(), ".jsonl")));
+  crew_ = make_crew(concat(log_folder(folder()), "/rank-", peers_->rank(), ".jsonl"));
+  crew_->log.write({.kind = "opened", .message = "opened " + folder(), .world_size = peers_->world_size()});
   coordinator_ = std::make_unique<Coordinator>(*peers_, loop_, options_.config,
                                                options_.standalone ? Log("", "error") : crew_->log,
                                                [this](int64_t number) { tell_keeper(protocol::Discard{number}); });
@@ -79,16 +80,14 @@ void Session::stop_loop() {
 void Session::open_folder() {
   const std::string triggers = render_triggers(options_.config);
   const std::string agreed = peers_->from_first([&] {
-    FileStore store(options_.folder);
-    store.make_folder("");
-    return folder_id(store) + "\n" + triggers;
+    const auto store = open_store(options_.folder);
+    store->make_folder("");
+    return folder_id(*store) + "\n" + triggers;
   });
   peers_->together([&] {
-    std::error_code error;
-    keeper_options_ = {std::filesystem::weakly_canonical(std::filesystem::absolute(options_.folder, error), error),
-                       agreed.substr(0, agreed.find('\n')), options_.standalone ? "" : options_.config.log_level};
-    if (error) throw Error("cannot find ", options_.folder, ": ", error.message());
-    store_ = std::make_shared<FileStore>(folder());
+    keeper_options_ = {canonical_location(options_.folder), agreed.substr(0, agreed.find('\n')),
+                       options_.standalone ? "" : options_.config.log_level};
+    store_ = open_store(folder());
     const Patience brief =
         peers_->patience().lasting(std::min<Clock::duration>(kSharedFolderWait, peers_->patience().timeout / 2));
     if (!brief.poll([&] { return has_folder_id(*store_, keeper_options_.folder_id); })) {
@@ -151,14 +150,17 @@ void Session::resume_preparing() {
   crew_->offloader.send(Prepare{coordinator_->slot_count(), expected_bytes_, stop_preparing_}, [](const auto&) {});
 }
 
-SavePtr Session::save(int64_t step, bool durable, const std::function<LiveState()>& describe) {
+SavePtr Session::save(int64_t step, bool durable, const std::function<std::pair<LiveState, Naming>()>& describe) {
   if (!std::exchange(released_, true)) tell_keeper(protocol::Release{});
   const Coordinator::Started started = coordinator_->begin(step, durable);
   if (started.slot) {
     const auto start = Clock::now();
     LiveState state;
     try {
-      state = describe();
+      auto [described, naming] = describe();
+      state = std::move(described);
+      next_save_.name = std::move(naming.name);
+      if (peers_->rank() == 0) next_save_.attachments = std::move(naming.attachments);
     } catch (const Error& error) {
       coordinator_->refuse(started.save, error.what());
     } catch (...) {
@@ -258,8 +260,8 @@ bool Session::borrow_memory(Checkpoint& checkpoint) {
   const auto& manifest = checkpoint.manifest();
   if (!manifest) return false;
   const Patience& patience = peers_->patience();
-  auto [answer, descriptors] =
-      keeper(patience)->ask(protocol::Borrow{manifest->save_id()}, patience, "the request for the keeper's memory");
+  auto [answer, descriptors] = keeper(patience)->ask(protocol::Borrow{manifest->commit.save_id()}, patience,
+                                                     "the request for the keeper's memory");
   std::vector<std::shared_ptr<SharedBuffer>> buffers;
   buffers.reserve(descriptors.size());
   for (Descriptor& descriptor : descriptors) buffers.push_back(std::make_shared<SharedBuffer>(std::move(descriptor)));
@@ -275,13 +277,14 @@ void Session::note_restored(const Checkpoint& checkpoint, const std::string& ori
   const auto& manifest = checkpoint.manifest();
   const uint64_t bytes = checkpoint.totals().from_storage + checkpoint.totals().from_memory;
   const int64_t step = manifest ? manifest->commit.step : 0;
-  const Event event{Level::info,
-                    "restored",
-                    concat("restored ", manifest ? concat("step ", step) : "a DCP checkpoint", " from ", origin,
-                           "; this rank read ", format_transfer(bytes, seconds)),
-                    step,
-                    bytes,
-                    seconds};
+  const Event event{
+      Level::info,
+      "restored",
+      concat("restored ", manifest ? concat("step ", step) : concat("a ", checkpoint.format_name(), " checkpoint"),
+             " from ", origin, "; this rank read ", format_transfer(bytes, seconds)),
+      step,
+      bytes,
+      seconds};
   peers_->rank() == 0 ? crew_->log.announce(event) : crew_->log.write(event);
   released_ = true;
   tell_keeper(protocol::Release{});
@@ -289,7 +292,8 @@ void Session::note_restored(const Checkpoint& checkpoint, const std::string& ori
   next_save_.restored_sequence = 0;
   if (!manifest) return;
   try {
-    if (read_manifest(*store_, step_folder(manifest->commit.step)).save_id() != manifest->save_id()) return;
+    if (read_manifest(*store_, step_folder(manifest->commit.step)).commit.save_id() != manifest->commit.save_id())
+      return;
   } catch (const Damage&) {
     return;  // It came from another folder.
   }

@@ -15,6 +15,12 @@ struct SessionOptions {
   bool standalone = false;
 };
 
+/// What a save's folder is called, if not after its step, and the files that it also holds.
+struct Naming {
+  std::string name;
+  std::vector<Attachment> attachments;
+};
+
 /// One rank's use of a run's folder, from construction to `close`. Every rank makes the same calls.
 class Session : Immovable {
  public:
@@ -35,7 +41,7 @@ class Session : Immovable {
   void pause_preparing() { *stop_preparing_ = true; }
   void resume_preparing();
   /// `describe` runs once a buffer is free. If it throws, the save fails on every rank.
-  SavePtr save(int64_t step, bool durable, const std::function<LiveState()>& describe);
+  SavePtr save(int64_t step, bool durable, const std::function<std::pair<LiveState, Naming>()>& describe);
 
   /// The step that `restore()` should try, or nothing if the folder never had one.
   std::optional<int64_t> choose_step();

@@ -33,7 +33,7 @@ TEST_F(Actors, ASaveIsCommittedOnlyWithEveryReceiptOfItsOwnLaunch) {
   write(live, 0);
   EXPECT_FALSE(committer.ask(TryCommit{live.id()}).get());
   write(live, 1);
-  EXPECT_EQ(committer.ask(TryCommit{live.id()}).get(), 2 * kPageBytes);
+  EXPECT_EQ(committer.ask(TryCommit{live.id()}).get().value_or(SaveFigures()).bytes, 2 * kPageBytes);
   EXPECT_EQ(number_in(store, "step-5"), 2);
 }
 
@@ -49,7 +49,7 @@ TEST_F(Actors, NothingIsCommittedWithoutTheLeaseAndTheActorLivesOn) {
   const SaveInfo save{.launch = "a", .number = 1, .step = 5, .world_size = 2};
   for (const int rank : {0, 1}) write(save, rank);
   EXPECT_THAT([&] { committer.ask(TryCommit{save.id()}).get(); }, fails_with("no longer holds the lease"));
-  EXPECT_FALSE(store->status("step-5"));
+  EXPECT_THAT(store->list("step-5"), testing::IsEmpty());
   EXPECT_TRUE(committer.ask(Lead{"a"}).get());
 }
 
@@ -67,7 +67,7 @@ TEST_F(Actors, APlanIsKeptUntilItsDescriptionChanges) {
 TEST_F(Actors, NamesStayTextInTheLogAndOnTheTerminal) {
   testing::internal::CaptureStderr();
   log.announce({Level::error, "failed", "a\"\n\x1b[2J{}\xff"});
-  EXPECT_THAT(testing::internal::GetCapturedStderr(), testing::EndsWith("error: a\"\\x0a\\x1b[2J{}\xff\n"));
+  EXPECT_THAT(testing::internal::GetCapturedStderr(), testing::EndsWith("error: a\"\\x0a\\x1b[2J{}\\xff\n"));
   EXPECT_THAT(store->read_all("log.jsonl", kMiB), testing::EndsWith("\"a\\\"\\n\\u001b[2J{}\xef\xbf\xbd\"}\n"));
 }
 

@@ -74,8 +74,9 @@ TEST(Reshard, AnyWindowsOverChunksInAnyOrderDeliverEachElementOnce) {
       Box stored = read.chunk->box;
       Dims strides = row_major_strides(checker.shape);
       if (i % 2 == 0) {  // Transposed, as stock DCP may write it.
-        for (size_t d = strides.size(); d > 0; --d) read.order.push_back(d - 1);
         for (Dims* dims : {&stored.offset, &stored.size, &strides}) std::ranges::reverse(*dims);
+        read.strides = row_major_strides(stored.size);
+        std::ranges::reverse(read.strides);
       }
       std::vector<char> file(read.offset);
       for (const int64_t value : positions_of(stored, strides)) {

@@ -21,9 +21,9 @@ std::vector<CapturePlan> plan_ranks(const std::vector<Description>& agreed, cons
 }
 
 Catalog merge(const std::vector<CapturePlan>& plans) {
-  std::vector<Contribution> contributions(plans.size());
-  for (size_t rank = 0; rank < plans.size(); ++rank) contributions[rank] = {static_cast<int>(rank), &plans[rank].plan};
-  return Catalog(contributions);
+  CatalogBuilder builder;
+  for (int rank = 0; const CapturePlan& plan : plans) builder.add(rank++, plan.plan, 0);
+  return builder.finish();
 }
 
 TEST(Planner, UnderAnyLayoutEachByteOfLaterStateIsWrittenOnce) {
@@ -62,6 +62,8 @@ TEST(Planner, AShardIsWrittenEvenIfAReplicaUnderItsAnchorHasTheSameBox) {
 TEST(Planner, CutsLargeBoxesAndGivesFrozenTensorsTheirOwnFile) {
   Description description{tensor_named("frozen", {3}, whole({3})),
                           tensor_named("big", {3, 100'000'000}, whole({3, 100'000'000}))};
+  description[0].shelf = 1;
+  EXPECT_EQ(make_plan(description, {}, margins).plan.file_bytes.size(), 1);
   description[0].frozen = true;
   const Plan plan = make_plan(description, {}, margins).plan;
   EXPECT_EQ(plan.entries[1].chunks.size(), 3);

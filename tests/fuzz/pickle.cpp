@@ -6,7 +6,6 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace stillframe;
   return fuzz(data, size, [](std::string_view bytes) {
     Pickle(bytes).fingerprint();
-    const DcpContents contents = parse_dcp_metadata(bytes, [](const std::string&) { return 4; });
-    const Catalog catalog({Contribution{0, &contents.plan}});
+    parse_dcp_metadata(bytes);
   });
 }

@@ -1,6 +1,6 @@
 #include "storage/dcp_metadata.hpp"
 #include "storage/publisher.hpp"
-#include "tests/storage/crashing_store.hpp"
+#include "tests/storage/object_store.hpp"
 #include "tests/storage/snapshots.hpp"
 
 namespace stillframe {
@@ -16,7 +16,7 @@ int64_t save_until_the_power_is_cut(Store& store) {
     Publisher publisher(store, [] {});
     for (const int64_t step : kSteps) {
       const SaveInfo save{.launch = "a", .number = reported + 1, .step = step, .world_size = 2, .keep = {2, 0}};
-      for (const int rank : {1, 0}) persist(store, HalfSnapshot(save, rank).snapshot);
+      for (const int rank : {1, 0}) HalfSnapshot(save, rank).write_to(store);
       publisher.commit(save.id());
       ++reported;
       publisher.retire(save);
@@ -40,7 +40,7 @@ void recover(Store& store) {
   publisher.empty_trash();
 }
 
-void expect_whole(const std::shared_ptr<CrashingStore>& store, int64_t reported, bool recovered) {
+void expect_whole(const std::shared_ptr<Store>& store, int64_t reported, bool recovered) {
   const Survey survey = Surveyor(*store).survey();
   ASSERT_THAT(survey.unreadable, testing::IsEmpty());
   ASSERT_GE(survey.history.empty() ? 0 : survey.history.back().number, reported);
@@ -48,6 +48,7 @@ void expect_whole(const std::shared_ptr<CrashingStore>& store, int64_t reported,
     const int64_t number = number_in(store, step_folder(step));
     ASSERT_EQ(kSteps.at(number - 1), step);
     // Until recovery, stock DCP may still see the save that is being replaced, and must see all of it.
+    if (!recovered && !store->renames() && !store->status(join(step_folder(step), kDcpMetadataName))) continue;
     const std::string metadata = store->read_all(join(step_folder(step), kDcpMetadataName), kMiB);
     const int64_t for_dcp = metadata.find(data_name(concat("a-", number), 0, 0)) != std::string::npos || recovered
                                 ? number
@@ -60,13 +61,14 @@ void expect_whole(const std::shared_ptr<CrashingStore>& store, int64_t reported,
   }
 }
 
-TEST(Crash, APowerCutAtAnyOperationLeavesEveryCheckpointWholeOrAbsent) {
+template <class Crashing>
+void cut_power_at_every_operation(unsigned seeds) {
   int operations = 0;
-  for (bool cut = true; cut && !HasFailure(); ++operations) {
-    for (unsigned seed = 0; seed < 6; ++seed) {
+  for (bool cut = true; cut && !testing::Test::HasFailure(); ++operations) {
+    for (unsigned seed = 0; seed < seeds; ++seed) {
       SCOPED_TRACE(concat("operation ", operations, ", seed ", seed));
       Dice dice((operations * 100) + seed);
-      const auto store = std::make_shared<CrashingStore>();
+      const auto store = std::make_shared<Crashing>();
       store->cut_power_after(operations);
       const int64_t reported = save_until_the_power_is_cut(*store);
       cut = reported >= 0;
@@ -82,10 +84,18 @@ TEST(Crash, APowerCutAtAnyOperationLeavesEveryCheckpointWholeOrAbsent) {
       recover(*store);
       expect_whole(store, reported, true);
       ASSERT_THAT(store->list(kPendingFolder), testing::IsEmpty());
+      const auto is_step = [](const std::string& name) { return step_of(name).has_value(); };
+      ASSERT_EQ(std::ranges::count_if(store->list(""), is_step), Surveyor(*store).survey().steps().size());
     }
   }
   EXPECT_GT(operations, 150);
 }
+
+TEST(Crash, APowerCutAtAnyOperationLeavesEveryCheckpointWholeOrAbsent) {
+  cut_power_at_every_operation<CrashingStore>(6);
+}
+
+TEST(Crash, SoDoesADeathAtAnyRequestToAnObjectStore) { cut_power_at_every_operation<CrashingObjects>(2); }
 
 }  // namespace
 }  // namespace stillframe

@@ -9,6 +9,26 @@ namespace stillframe {
 
 struct PowerCut {};
 
+inline void count_down(int& operations) {
+  if (operations == 0) throw PowerCut();  // NOLINT(bugprone-std-exception-baseclass): nothing may catch it.
+  --operations;
+}
+
+/// For a file that is appended to once.
+class OneShotWriter final : public Writer {
+ public:
+  OneShotWriter(Store& store, std::string path) : store_(&store), path_(std::move(path)) {}
+
+  uint64_t unit() const override { return kMiB; }
+  void append(Bytes content, const OnPart& on_part) override { on_part(0, content_ = content); }
+  void finish() override { store_->write(path_, content_); }
+
+ private:
+  Store* store_;
+  std::string path_;
+  Bytes content_;
+};
+
 /// A file system in memory that loses power at a chosen operation. A file that was being written
 /// keeps only some of its bytes, and each change of a name that was not synced is kept or dropped at
 /// random. A rename is atomic, and lasts once the folder that it moves into is synced.
@@ -25,6 +45,7 @@ class CrashingStore final : public Store {
   }
 
   std::string locate(const std::string& path) const override { return path; }
+  Pace pace() const override { return {.threads = 1}; }
 
   std::vector<std::string> list(const std::string& folder) const override {
     std::vector<std::string> names;
@@ -36,10 +57,10 @@ class CrashingStore final : public Store {
 
   std::optional<FileStatus> status(const std::string& path) const override {
     const Node* node = find(path);
-    return node ? std::optional(FileStatus{node->content.size()}) : std::nullopt;
+    return node && node->names.empty() ? std::optional(FileStatus{node->content.size()}) : std::nullopt;
   }
 
-  std::unique_ptr<Reader> open(const std::string& path) const override {
+  std::unique_ptr<Reader> open(const std::string& path, FileKind /*kind*/) const override {
     const Node* node = find(path);
     if (!node) throw Damage(path, " is missing");
     return std::make_unique<MemoryReader>(node->content, nullptr);
@@ -67,9 +88,13 @@ class CrashingStore final : public Store {
     find(path)->content.assign(content.data(), content.size());
   }
 
-  void write_pages(const std::string& path, Bytes content, const OnPart& on_part) override {
-    on_part(0, content);
-    write(path, content);
+  std::unique_ptr<Writer> create(const std::string& path, uint64_t /*bytes*/) override {
+    return std::make_unique<OneShotWriter>(*this, path);
+  }
+
+  bool share(const std::string& from, const std::string& to) override {
+    apply({find(from), {}, place_of(to)});
+    return true;
   }
 
   void rename(const std::string& from, const std::string& to) override {
@@ -118,10 +143,7 @@ class CrashingStore final : public Store {
     return place.folder && place.folder->names.contains(place.name) ? place.folder->names.at(place.name) : nullptr;
   }
 
-  void operate() {
-    if (countdown_ == 0) throw PowerCut();  // NOLINT(bugprone-std-exception-baseclass): nothing may catch it.
-    --countdown_;
-  }
+  void operate() { count_down(countdown_); }
 
   static void carry_out(const Change& change, std::map<std::string, Node*> Node::* names) {
     if (change.from.folder) (change.from.folder->*names).erase(change.from.name);

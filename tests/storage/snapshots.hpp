@@ -19,6 +19,11 @@ struct HalfSnapshot : Immovable {
     snapshot = {save, rank, encode_plan(plan.plan), encode_plan({}), {}, {}, memory.reserve(plan.plan.total_bytes())};
     std::memcpy(snapshot.image + plan.copies[0].offset, &save.number, sizeof(save.number));
   }
+
+  void write_to(Store& store) const {
+    Reuse reuse(store, snapshot.rank);
+    persist(store, snapshot, reuse);
+  }
 };
 
 /// The number of the save in a step's folder. Throws unless it is whole.
@@ -29,8 +34,9 @@ inline int64_t number_in(const std::shared_ptr<const Store>& store, const std::s
       std::memcpy(&values.at(box.offset[0]), from.data, 8);
     }
   } pair;
-  Checkpoint checkpoint(store, folder, [](const std::string&) { return 8; });
-  checkpoint.read({{checkpoint.catalog().find("x"), whole({2}), 0}}, pair, false);
+  Checkpoint checkpoint(store, folder, {1, 2});
+  checkpoint.read({{&checkpoint.holder("x", 1), whole({2}), 0}}, pair);
+  checkpoint.check_sizes();
   EXPECT_THAT(pair.values, testing::Each(checkpoint.manifest()->commit.number));
   return pair.values[0];
 }

@@ -1,58 +1,16 @@
 #include <thread>
 
-#include "storage/file_store.hpp"
-#include "storage/lease.hpp"
 #include "storage/manifest.hpp"
 #include "storage/pickle_reader.hpp"
 #include "storage/pickle_writer.hpp"
+#include "storage/roster.hpp"
 #include "tests/storage/snapshots.hpp"
 
 namespace stillframe {
 namespace {
 
-using namespace std::chrono_literals;
-
-Lease::Attempt keep_trying(Lease& lease) {
-  Lease::Attempt attempt = Lease::Attempt::wait;
-  while ((attempt = lease.try_acquire()) == Lease::Attempt::wait) std::this_thread::sleep_for(2ms);
-  return attempt;
-}
-
-TEST(Lease, ALiveHolderKeepsItAndASilentOneLosesIt) {
-  const TemporaryFolder folder;
-  FileStore store(folder.path);
-  Lease beating(store, "a", 100ms);
-  Lease patient(store, "b", 1h);
-  ASSERT_EQ(beating.try_acquire(), Lease::Attempt::acquired);
-  EXPECT_EQ(keep_trying(patient), Lease::Attempt::in_use);
-  EXPECT_EQ(patient.rival(), "a");
-  beating.release();
-  ASSERT_EQ(patient.try_acquire(), Lease::Attempt::acquired);
-  EXPECT_EQ(keep_trying(beating), Lease::Attempt::acquired);  // The other beats only every six minutes.
-  EXPECT_THAT([&] { patient.check(); }, fails_with("another job took it"));
-  EXPECT_EQ(Lease(store, "a").try_acquire(), Lease::Attempt::acquired);
-}
-
-TEST(FileStore, PagesComeBackFromAnyOffset) {
-  const TemporaryFolder folder;
-  FileStore store(folder.path);
-  Scratch source;
-  const std::span content(source.reserve(41 * kMiB), 41 * kMiB);
-  for (size_t i = 0; i < content.size(); i += 997) content[i] = static_cast<char>(i);
-  uint64_t shown = 0;
-  store.write_pages("f", content,
-                    [&](uint64_t offset, Bytes part) { EXPECT_EQ(offset, std::exchange(shown, shown + part.size())); });
-  EXPECT_EQ(shown, content.size());
-  Scratch scratch;
-  for (const uint64_t offset : {uint64_t{0}, uint64_t{4095}, (40 * kMiB) + 3, 41 * kMiB}) {
-    EXPECT_EQ(hash_of(store.open("f")->read(offset, 3 * kMiB, scratch)),
-              hash_of(content.subspan(offset, std::min(3 * kMiB, content.size() - offset))));
-  }
-  EXPECT_THROW(store.open("absent"), Damage);
-}
-
 TEST(Manifest, NoChangedCharacterGoesUnseen) {
-  const Manifest manifest{{500, 3, 2, "abc", 7}, 1, 4096, {"h0", "h1"}};
+  const Manifest manifest{{500, 3, 2, "abc", 7}, 1, 4096, 2, {{"a", "h"}}};
   const std::string text = render_manifest(manifest);
   EXPECT_EQ(render_manifest(parse_manifest(text, "m")), text);
   for (size_t i = 0; i < text.size(); ++i) {
@@ -60,7 +18,7 @@ TEST(Manifest, NoChangedCharacterGoesUnseen) {
     changed[i] ^= 1;
     EXPECT_THROW(parse_manifest(changed, "m"), Damage) << i;
   }
-  EXPECT_THROW(parse_manifest(render_manifest({{1, 1, 0, "../x", 1}, 1, 1, {"h"}}), "m"), Damage);
+  EXPECT_THROW(parse_manifest(render_manifest({{1, 1, 0, "../x", 1}, 1, 1}), "m"), Damage);
 }
 
 TEST(Index, APlanCannotClaimMoreThanItsFilesHold) {
@@ -75,6 +33,21 @@ TEST(Index, APlanCannotClaimMoreThanItsFilesHold) {
     Plan plan = honest;
     spoil(plan.entries[0]);
     EXPECT_THROW(decodes(plan), Damage);
+  }
+}
+
+TEST(Roster, NoChangedByteAndNoOtherSavesRecordGoesUnseen) {
+  const std::string bytes = render_roster({"a-1", "t", "v"}, {{"a-1", 0, {"h0", {4096}}}, {"a-1", 1, {"h1", {8192}}}});
+  const auto read_all = [](const std::string& content, const std::string& id) {
+    const Roster roster(std::make_unique<MemoryReader>(content, nullptr), id, "r");
+    return roster.names().tensors + roster.record(0).index.hash + roster.record(1).index.hash;
+  };
+  EXPECT_EQ(read_all(bytes, "a-1"), "th0h1");
+  EXPECT_THAT([&] { read_all(bytes, "a-2"); }, fails_with("belongs to another save"));
+  for (size_t i = 0; i < bytes.size(); ++i) {
+    std::string changed = bytes;
+    changed[i] ^= 1;
+    EXPECT_THROW(read_all(changed, "a-1"), Damage) << i;
   }
 }
 

@@ -4,7 +4,7 @@
 
 #include "core/transfers.hpp"
 #include "runtime/rank/job_store.hpp"
-#include "runtime/rank/torch_device.hpp"
+#include "runtime/rank/torch/torch_device.hpp"
 
 namespace c10d {
 class ProcessGroup;

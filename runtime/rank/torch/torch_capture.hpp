@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/rank/torch_device.hpp"
+#include "runtime/rank/torch/torch_device.hpp"
 
 namespace stillframe {
 

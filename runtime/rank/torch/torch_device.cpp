@@ -1,12 +1,12 @@
-#include "runtime/rank/torch_device.hpp"
+#include "runtime/rank/torch/torch_device.hpp"
 
 #include <ATen/ops/empty.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include "runtime/rank/cuda_support.hpp"
-#include "runtime/rank/torch_capture.hpp"
+#include "runtime/rank/torch/cuda_support.hpp"
+#include "runtime/rank/torch/torch_capture.hpp"
 
 namespace stillframe {
 

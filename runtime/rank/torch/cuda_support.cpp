@@ -1,4 +1,4 @@
-#include "runtime/rank/cuda_support.hpp"
+#include "runtime/rank/torch/cuda_support.hpp"
 
 #include <c10/util/Registry.h>
 #include <dlfcn.h>

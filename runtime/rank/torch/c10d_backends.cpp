@@ -1,4 +1,4 @@
-#include "runtime/rank/c10d_backends.hpp"
+#include "runtime/rank/torch/c10d_backends.hpp"
 
 #include <ATen/ops/empty.h>
 #include <c10/core/StreamGuard.h>

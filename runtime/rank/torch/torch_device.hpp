@@ -6,7 +6,7 @@
 #include <deque>
 
 #include "core/device.hpp"
-#include "runtime/rank/strided.hpp"
+#include "runtime/rank/torch/strided.hpp"
 
 namespace stillframe {
 

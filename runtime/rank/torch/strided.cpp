@@ -1,4 +1,4 @@
-#include "runtime/rank/strided.hpp"
+#include "runtime/rank/torch/strided.hpp"
 
 #include <ATen/ops/from_blob.h>
 #include <sys/mman.h>

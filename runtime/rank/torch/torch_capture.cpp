@@ -1,9 +1,8 @@
-#include "runtime/rank/torch_capture.hpp"
+#include "runtime/rank/torch/torch_capture.hpp"
 
 #include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/stack.h>
-#include <ATen/ops/zeros.h>
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 
@@ -11,7 +10,7 @@
 #include <mutex>
 
 #include "core/parallel.hpp"
-#include "runtime/rank/cuda_support.hpp"
+#include "runtime/rank/torch/cuda_support.hpp"
 #include "storage/hash.hpp"
 
 namespace stillframe {
