@@ -37,6 +37,9 @@ if(SKBUILD)
   install(TARGETS stillframe DESTINATION "${SKBUILD_SCRIPTS_DIR}" COMPONENT python)
 endif()
 
+add_executable(simulate_scale EXCLUDE_FROM_ALL benchmarks/scale/main.cpp benchmarks/scale/layout.cpp)
+target_link_libraries(simulate_scale PRIVATE actors ext::cli11)
+
 if(STILLFRAME_PYTHON)
   include(cmake/Torch.cmake)
   stillframe_layer(devices runtime/rank/torch USES rank ext::torch)

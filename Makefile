@@ -12,7 +12,7 @@ export CCACHE_BASEDIR := $(CURDIR)
 export CCACHE_NOHASHDIR := 1
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
-.PHONY: setup demo test test-oldest soak sanitize fuzz bench lint format clean
+.PHONY: setup demo wheel test test-oldest test-package test-gpu soak sanitize fuzz bench bench-scale bench-trainers lint format clean
 
 $(VENV)/.ready: $(REQUIREMENTS) scripts/install-system-packages
 	scripts/install-system-packages
@@ -28,12 +28,16 @@ setup: $(VENV)/.ready
 demo: setup
 	$(BIN)/python examples/demo.py
 
+wheel: $(VENV)/.ready
+	scripts/build-wheel $(VENV)
+
 test: setup
+	scripts/install-s3-server $(VENV)
 	scripts/install-system-packages e2fsprogs iproute2
-	cmake --build $(BUILD) --target stillframe_tests
+	cmake --build $(BUILD) --target stillframe_tests simulate_scale
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel $(JOBS)
-	$(BIN)/pytest -q
-	$(MAKE) test-oldest
+	STILLFRAME_TESTS=$(abspath $(BUILD))/tests/stillframe_tests $(BIN)/pytest -q
+	$(MAKE) test-oldest test-package
 
 # torchrec is built for one torch release, and none for the newest. That run also covers the oldest torch.
 test-oldest:
@@ -43,18 +47,30 @@ test-oldest:
 	.venv-oldest/bin/pytest -q tests/python/test_torchrec.py tests/python/test_state_dict.py \
 		tests/python/test_layouts.py::test_resumes_bit_for_bit
 
+# The install from git takes what is committed.
+test-package: setup wheel
+	$(BIN)/pytest -q -m package tests/python/test_package.py
+
+test-gpu:
+	PYTHON=$(PYTHON) scripts/test-gpu
+
 soak: setup
 	$(BIN)/pytest -q -m soak
 
-# TSan cannot see the atomics inside the prebuilt CAF library, so it reports every message as a race.
+# The tests start the keeper of the same build, whose reports reach the same files.
 sanitize:
-	scripts/install-system-packages
+	scripts/install-system-packages dpkg-dev
+	scripts/build-caf-for-tsan build/caf-tsan
 	set -e; for tools in address,undefined thread; do \
-		cmake -S . -B build/$${tools%,*} $(NATIVE_ONLY) -DSTILLFRAME_TESTS=ON \
-			-DCMAKE_CXX_FLAGS="-fsanitize=$$tools -fno-sanitize-recover=all -g1"; \
-		cmake --build build/$${tools%,*} --target stillframe_tests; \
-		skipped=$$([ $$tools != thread ] || echo 'Actors.*'); \
-		setarch -R build/$${tools%,*}/tests/stillframe_tests --gtest_brief=1 --gtest_filter="-$$skipped"; \
+		folder=$(CURDIR)/build/$${tools%,*}; \
+		cmake -S . -B $$folder $(NATIVE_ONLY) -DSTILLFRAME_TESTS=ON -DCMAKE_BUILD_TYPE=None \
+			-DCMAKE_CXX_FLAGS="-fsanitize=$$tools -fno-sanitize-recover=all -g1" \
+			$$([ $$tools != thread ] || echo -Dcaf_LIBRARY=$(CURDIR)/build/caf-tsan/libcaf_core.so); \
+		cmake --build $$folder --target stillframe_tests; \
+		rm -f $$folder/report.*; status=0; \
+		env $(foreach tool,A UB T,$(tool)SAN_OPTIONS=log_path=$$folder/report) \
+			setarch -R $$folder/tests/stillframe_tests --gtest_brief=1 || status=$$?; \
+		if cat $$folder/report.* 2>/dev/null || [ $$status != 0 ]; then exit 1; fi; \
 	done
 
 FUZZ_SECONDS ?= 60
@@ -67,9 +83,20 @@ fuzz:
 
 # One rank for each GPU, or else two on the CPU. malloc keeps freed memory, because page faults would
 # otherwise make a step's time vary by more than a save costs.
+TORCHRUN_BENCH = OMP_NUM_THREADS=1 MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=17179869184 $(BIN)/torchrun \
+	--standalone --nproc-per-node $$($(BIN)/python -c 'import torch; print(torch.cuda.device_count() or 2)')
+
 bench: setup
-	OMP_NUM_THREADS=1 MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=17179869184 $(BIN)/torchrun --standalone \
-		--nproc-per-node $$($(BIN)/python -c 'import torch; print(torch.cuda.device_count() or 2)') benchmarks/run.py $(ARGS)
+	scripts/install-s3-server $(VENV)
+	$(BIN)/pip install --quiet --requirement benchmarks/requirements.txt
+	$(TORCHRUN_BENCH) benchmarks/run.py $(ARGS)
+
+bench-trainers: setup
+	$(TORCHRUN_BENCH) benchmarks/trainers.py $(ARGS)
+
+bench-scale: setup
+	cmake --build $(BUILD) --target simulate_scale
+	$(BUILD)/simulate_scale $(ARGS)
 
 lint: setup
 	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
@@ -84,4 +111,4 @@ format: $(VENV)/.ready
 	$(BIN)/ruff format
 
 clean:
-	rm -rf build runs .venv .venv-oldest
+	rm -rf build dist runs .venv .venv-oldest

@@ -8,6 +8,7 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import torch
@@ -41,8 +42,17 @@ def size_of(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*.distcp"))
 
 
+def sync(*paths: Path) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
+
+
 def evict(folder: Path) -> None:
     """Drops a folder's files from the page cache."""
+    gc.collect()  # Pages that are still mapped would stay.
+    dist.barrier()
     for path in (path for path in folder.rglob("*") if path.is_file()):
         descriptor = os.open(path, os.O_RDONLY)
         os.fsync(descriptor)
@@ -75,8 +85,8 @@ class RawDisk:
         self._path = self._path.with_name(self._path.name + "+")
         self._writing = ThreadPoolExecutor(1).submit(self._move, os.O_WRONLY | os.O_CREAT, os.pwritev)
 
-    def before_update(self) -> None:
-        """It copies nothing, so nothing waits for it."""
+    def updating(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def done(self) -> bool:
         return self._writing.done()
@@ -86,6 +96,15 @@ class RawDisk:
 
     def read(self) -> float:
         return timed(lambda: self._move(os.O_RDONLY, os.preadv))
+
+
+def _keepers(folder: Path) -> list[Path]:
+    return [Path("/proc", log.stem.rpartition("-")[2]) for log in folder.glob("logs/keeper-*")]
+
+
+def keeper_seconds(folder: Path) -> float:
+    threads = (thread for keeper in _keepers(folder) for thread in keeper.glob("task/*/schedstat"))
+    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
 
 
 def host_memory(folder: Path) -> int:
@@ -99,10 +118,7 @@ def host_memory(folder: Path) -> int:
     total = field(Path("/proc/self/status"), "RssAnon")
     if dist.get_rank() == 0:
         total += field(Path("/proc/meminfo"), "Shmem:")
-        total += sum(
-            field(Path(f"/proc/{log.stem.rpartition('-')[2]}/status"), "RssAnon")
-            for log in folder.glob("logs/keeper-*")
-        )
+        total += sum(field(keeper / "status", "RssAnon") for keeper in _keepers(folder))
     every = [0] * dist.get_world_size()
     dist.all_gather_object(every, total)
     return sum(every)
@@ -117,8 +133,18 @@ def spell(samples: list[float]) -> str:
     return f"{middle:g} {unit}" + (f" ({low:g} to {high:g})" if len(samples) > 1 else "")
 
 
-def report(what: str, ours: list[float], peer: str, theirs: list[float]) -> None:
+def note(*cells: str) -> None:
     if dist.get_rank() == 0:
-        mine = statistics.median(ours)
-        ratio = f"{statistics.median(theirs) / mine:.2f}" if mine > 0 else "in the noise"
-        print(f"| {what} | {spell(ours)} | {peer} | {spell(theirs)} | {ratio} |", flush=True)
+        print("| " + " | ".join([*cells, *[""] * (6 - len(cells))]) + " |", flush=True)
+
+
+def report(what: str, ours: list[float], peer: str, theirs: list[float], others: str = "") -> None:
+    mine = statistics.median(ours)
+    ratio = f"{statistics.median(theirs) / mine:.2f}" if mine > 0 else "in the noise"
+    note(what, spell(ours), peer, spell(theirs), ratio, others)
+
+
+def report_best(what: str, ours: list[float], peers: dict[str, list[float]]) -> None:
+    best, *rest = sorted(peers, key=lambda name: statistics.median(peers[name]))
+    others = ", ".join(f"{name} {spell([statistics.median(peers[name])])}" for name in rest)
+    report(what, ours, best, peers[best], others)

@@ -2,11 +2,25 @@
 
 #include <utility>
 
-#include "core/text.hpp"
 #include "storage/dcp_item.hpp"
 #include "storage/staging.hpp"
 
 namespace stillframe {
+
+void seal(Store& store, const Snapshot& snapshot, const RankIndex& index, uint64_t written_bytes,
+          Clock::time_point start) {
+  const std::string id = snapshot.save.id();
+  const std::string folder = data_folder(store, snapshot.save);
+  const std::string encoded = encode_index(index);
+  store.write(join(folder, index_name(id, snapshot.rank)), encoded);
+  store.sync_folder(folder);  // A receipt must never outlast the names that it vouches for.
+  // The pointer may have been cleared with a save that failed meanwhile.
+  if (!store.renames()) point_at(store, id, folder);
+  store.write_atomically(
+      join(pending_folder(id), receipt_name(snapshot.rank)),
+      encode_receipt({snapshot.save, summarise(index, encoded), snapshot.tensors->hash, snapshot.values->bytes,
+                      snapshot.tensor_fingerprints, snapshot.value_fingerprints, written_bytes, seconds_since(start)}));
+}
 
 uint64_t persist(Store& store, const Snapshot& snapshot, Reuse& reuse) {
   const auto start = Clock::now();
@@ -41,15 +55,7 @@ uint64_t persist(Store& store, const Snapshot& snapshot, Reuse& reuse) {
     index.block_hashes.push_back(std::move(content).hashes());
   }
 
-  const std::string encoded = encode_index(index);
-  store.write(join(folder, index_name(id, snapshot.rank)), encoded);
-  store.sync_folder(folder);  // A receipt must never outlast the names that it vouches for.
-  // The pointer may have been cleared with a save that failed meanwhile.
-  if (!store.renames()) point_at(store, id, folder);
-  store.write_atomically(
-      join(pending_folder(id), receipt_name(snapshot.rank)),
-      encode_receipt({snapshot.save, summarise(index, encoded), snapshot.tensors->hash, snapshot.values->bytes,
-                      snapshot.tensor_fingerprints, snapshot.value_fingerprints, written, seconds_since(start)}));
+  seal(store, snapshot, index, written, start);
   reuse.remember(data_files(id, snapshot.rank, index.file_bytes(), std::move(index.block_hashes)));
   return written;
 }

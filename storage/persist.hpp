@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include "core/text.hpp"
 #include "storage/reuse.hpp"
 
 namespace stillframe {
@@ -20,6 +21,10 @@ struct Snapshot {
 
   uint64_t bytes() const { return tensors->plan.total_bytes() + values->plan.total_bytes(); }
 };
+
+/// Writes the index of data files that are in place, and then the receipt.
+void seal(Store& store, const Snapshot& snapshot, const RankIndex& index, uint64_t written_bytes,
+          Clock::time_point start);
 
 /// Writes the data files, the index, and last the receipt. Returns how many bytes of the data files were
 /// written rather than shared.

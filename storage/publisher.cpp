@@ -122,9 +122,7 @@ void Publisher::withdraw(const Commit& commit) {
   if (store_->renames()) return move_to_trash(folder);
   // It becomes an unfinished save again, which any lease holder clears.
   point_at(*store_, commit.save_id(), folder);
-  for (const std::string& name : store_->list(folder)) {
-    if (!is_rank_file(name) && name != kManifestName) store_->remove(join(folder, name));
-  }
+  store_->create_marker(join(pending_folder(commit.save_id()), kRetiredMarker));
   store_->remove(join(folder, kManifestName));
   withdrawn_.push_back(commit.save_id());
 }
@@ -146,16 +144,26 @@ bool Publisher::is_committed(const std::string& save_id, const std::string& fold
   }
 }
 
+void Publisher::remove_companions(const std::string& folder) {
+  const std::vector<std::string> names = store_->list(folder);
+  if (std::ranges::count(names, kManifestName) > 0) return;  // The step has been saved again.
+  for (const std::string& name : names) {
+    if (!is_rank_file(name)) store_->remove(join(folder, name));
+  }
+}
+
 void Publisher::discard(const std::string& save_id) {
   if (std::ranges::count(pending(), save_id) == 0) return;
   check_lease_();
   const std::string staging = pending_folder(save_id);
   store_->remove(join(staging, receipt_name(0)));  // A half-deleted save must not look complete.
   store_->sync_folder(staging);
-  for (const std::string& name : store_->list(staging)) {
+  const std::vector<std::string> names = store_->list(staging);
+  for (const std::string& name : names) {
     const auto folder = pointed_at(name);
-    if (folder && (folder->empty() || is_plain_name(*folder)) && !is_committed(save_id, *folder))
-      store_->remove_prefixed(*folder, save_id + "-");
+    if (!folder || !(folder->empty() || is_plain_name(*folder)) || is_committed(save_id, *folder)) continue;
+    if (std::ranges::count(names, kRetiredMarker) > 0) remove_companions(*folder);
+    store_->remove_prefixed(*folder, save_id + "-");
   }
   store_->remove(staging);
 }

@@ -41,6 +41,7 @@ class Publisher {
   void remove_replaced_files(const Manifest& manifest, const std::string& target);
   void withdraw(const Commit& commit);
   bool is_committed(const std::string& save_id, const std::string& folder) const;
+  void remove_companions(const std::string& folder);
   void move_to_trash(const std::string& path);
 
   Store* store_;

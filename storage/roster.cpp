@@ -57,7 +57,7 @@ Record Roster::read(size_t slot) const {
   const auto field = [&](size_t i) { return little_endian(fields.subspan(8 * i, 8)); };
   const Hash hash{field(2), field(3)};
   const Bytes bytes = file_->read(field(0), std::min(field(1), kMaxIndexBytes), scratch);
-  if (hash_of(bytes) != hash) throw Damage(where_, " does not match its hash");
+  if (bytes.size() != field(1) || hash_of(bytes) != hash) throw Damage(where_, " does not match its hash");
   auto record = decode<Record>({bytes.data(), bytes.size()}, where_);
   if (record.save_id != save_id_) throw Damage(where_, " belongs to another save");
   return record;

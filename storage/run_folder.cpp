@@ -47,15 +47,20 @@ std::vector<int64_t> Survey::steps() const {
   return result;
 }
 
-// Where files are written in place, a folder without a manifest has lost it only if a save there got as far
-// as its roster and is no longer pending.
-bool Surveyor::is_unfinished(const std::vector<std::string>& names) const {
-  if (store_->renames() || std::ranges::count(names, kManifestName) > 0) return false;
+// Where files are written in place, only the roster of a save that is no longer pending shows that it was
+// committed.
+std::vector<std::string> Surveyor::settled_names(const std::string& folder) const {
+  std::vector<std::string> names = store_->list(folder);
+  if (store_->renames() || std::ranges::count(names, kManifestName) > 0) return names;
   const std::vector<std::string> pending = store_->list(kPendingFolder);
-  return std::ranges::all_of(names, [&](const std::string& name) {
+  bool retired = false;
+  std::erase_if(names, [&](const std::string& name) {
     const auto save = save_of_roster(name);
-    return save ? std::ranges::count(pending, *save) > 0 : is_rank_file(name);
+    if (!save || std::ranges::count(pending, *save) == 0) return !save && is_rank_file(name);
+    retired |= store_->status(join(join(kPendingFolder, *save), kRetiredMarker)).has_value();
+    return true;
   });
+  return retired ? std::vector<std::string>() : names;
 }
 
 Survey Surveyor::survey() {
@@ -80,8 +85,9 @@ Survey Surveyor::survey() {
       const std::scoped_lock lock(mutex);
       known_[name] = std::move(manifest);
     } catch (const Damage& damage) {
-      const std::vector<std::string> files = store_->list(name);
-      if (!step || is_unfinished(files)) return;
+      if (!step) return;
+      const std::vector<std::string> files = settled_names(name);
+      if (files.empty() && !store_->renames()) return;
       const std::scoped_lock lock(mutex);
       survey.unreadable.push_back({*step, damage.what(), std::ranges::any_of(files, is_rank_file)});
     }

@@ -9,6 +9,8 @@ namespace stillframe {
 inline const std::string kControlFolder = ".stillframe";
 inline const std::string kPendingFolder = kControlFolder + "/pending";
 inline const std::string kTrashFolder = kControlFolder + "/trash";
+/// Without a cheap rename, retention makes a save pending again, and puts this file in its pending folder.
+inline const std::string kRetiredMarker = ".retired";
 inline const std::string kSetAsidePrefix = "damaged-";
 
 std::string step_folder(int64_t step);
@@ -52,7 +54,8 @@ class Surveyor {
   const std::map<std::string, Manifest>& manifests() const { return known_; }
 
  private:
-  bool is_unfinished(const std::vector<std::string>& names) const;
+  /// The names in a step's folder that stand for a committed checkpoint, or for another tool's files.
+  std::vector<std::string> settled_names(const std::string& folder) const;
 
   const Store* store_;
   std::map<std::string, Manifest> known_;

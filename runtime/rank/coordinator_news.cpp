@@ -60,6 +60,7 @@ void Coordinator::on_keeper_message(const protocol::ToRank& message) {
 
 void Coordinator::on_keeper_lost() {
   const Lock lock(mutex_);
+  if (leaving_) return;  // This rank has hung up itself, and the keeper writes on.
   const auto needs_it = [&](const Save& save) {
     return save.writing || (peers_->rank() == 0 && save.durable && !save.capturing && !save.outcome);
   };

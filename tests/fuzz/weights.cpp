@@ -1,5 +1,5 @@
+#include "fuzzing.hpp"
 #include "storage/weight_files.hpp"
-#include "tests/fuzz/fuzzing.hpp"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace stillframe;

@@ -77,6 +77,29 @@ def test_what_follows_the_call_is_not_in_the_checkpoint(folder, device, memory, 
 
 
 @on_each_device
+@pytest.mark.parametrize("memory", ["auto", 0])
+def test_compiled_steps_and_an_ema_update_stay_out_of_the_checkpoint(folder, device, memory):
+    def run():
+        model, optimizer, extra = make(device, foreach=True)
+        backend = "inductor" if device == "cuda" else "aot_eager"
+        model, update = torch.compile(model, backend=backend), torch.compile(optimizer.step, backend=backend)
+        average = [parameter.detach().clone() for parameter in model.parameters()]
+        extra["ema"] |= {f"average{i}": tensor for i, tensor in enumerate(average)}
+        config = QUIET | {"memory": {"device": memory}}
+        with Checkpointer(folder, model=model, optimizer=optimizer, extra=extra, config=config) as checkpoints:
+            for number in (1, 2, 3):
+                model(torch.rand(4, 1501, device=device)).square().mean().backward()
+                expected = state_of(model, optimizer, extra)
+                checkpoints.save(number)
+                torch._foreach_lerp_(average, [parameter.detach() * 2 for parameter in model.parameters()], 0.1)
+                update()
+            checkpoints.restore()
+        assert_same(state_of(model, optimizer, extra), expected)
+
+    run_ranks(0, run, timeout=200)
+
+
+@on_each_device
 def test_another_write_to_a_fenced_tensor_fails_that_save_only(folder, device):
     def run():
         model, optimizer, _extra = make(device)

@@ -199,3 +199,22 @@ def test_no_process_or_shared_memory_is_left_after_lingering(folder):
     run_ranks(2, lambda: save_and_die(folder, size=3000, memory={"linger_seconds": 2}))
     assert len(shared() - before) == 2
     wait_until(lambda: not keepers(folder) and not shared() - before)
+
+
+def test_a_rank_that_fails_while_its_save_is_written_does_not_take_the_save_along(folder):
+    def run():
+        job = Counting(folder)
+        (keeper,) = keepers(folder)
+        barrier()
+        os.kill(keeper, signal.SIGSTOP)
+        (handle := job.save(1)).wait_captured()
+        if rank() == 1:
+            job.checkpoints.__exit__(ValueError, ValueError(), None)
+        barrier()
+        time.sleep(0.3)  # Long enough for any word of a failure to reach rank 0.
+        os.kill(keeper, signal.SIGCONT)
+        if rank() == 0:
+            handle.wait()
+            return job.checkpoints.steps()
+
+    assert run_ranks(2, run)[0] == [1]

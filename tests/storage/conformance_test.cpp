@@ -150,6 +150,16 @@ TEST_P(Conformance, AnUnfinishedSaveIsUnseenAndLeavesNothing) {
   EXPECT_EQ(number_in(store, "step-10"), 1);
 }
 
+TEST_P(Conformance, AnotherToolsStepIsNeitherReplacedNorCleared) {
+  store->make_folder("step-10");
+  store->write("step-10/.metadata", "theirs"s);
+  const SaveInfo save{.launch = "a", .number = 1, .step = 10, .world_size = 2, .restored_sequence = 1};
+  for (const int rank : {0, 1}) HalfSnapshot(save, rank).write_to(*store);
+  EXPECT_THAT([&] { publisher.commit(save.id()); }, fails_with("not this run's to replace"));
+  publisher.discard(save.id());
+  EXPECT_THAT(store->list("step-10"), ElementsAre(".metadata"));
+}
+
 TEST_P(Conformance, ALostManifestIsDamageAndCanBeSetAside) {
   commit(write(1, 10));
   store->remove("step-10/manifest.json");
