@@ -59,7 +59,7 @@ soak: setup
 
 # The tests start the keeper of the same build, whose reports reach the same files.
 sanitize:
-	scripts/install-system-packages dpkg-dev
+	scripts/install-system-packages curl
 	scripts/build-caf-for-tsan build/caf-tsan
 	set -e; for tools in address,undefined thread; do \
 		folder=$(CURDIR)/build/$${tools%,*}; \

@@ -222,6 +222,7 @@ class TorchSnapshot(Saver):
     name = "torchsnapshot"
 
     def __init__(self, work: Workload, folder: Path | str) -> None:
+        vars(torch.jit).setdefault("script", lambda function: function)  # It predates this one's removal.
         import torchsnapshot
 
         super().__init__(work, folder)
@@ -252,9 +253,12 @@ class TorchCheckpointing(Saver):
 
     def __init__(self, work: Workload, folder: Path | str) -> None:
         from torch_checkpointing import CheckpointManager
+        from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
 
         super().__init__(work, folder)
-        self._manager = CheckpointManager()
+        # Its direct writes are unaligned, which ext4 refuses.
+        storage = LocalFileSystemStorageConfig(use_direct_io=False)
+        self._manager = CheckpointManager(CheckpointManager.Config(storage_config=storage))
 
     def _state(self) -> dict[str, Any]:
         return {"tensors": self._work.local_tensors(), "extra": dict(self._work.extra)}

@@ -29,7 +29,7 @@ std::vector<Holding> holdings_of(const Description& description) {
       const uint64_t bytes = described.entry.bytes_of(chunk.box);
       if (bytes == 0) continue;
       // The anchor itself decides who writes what all its holders have whole, such as Adam's step.
-      if (seen.insert(anchor).second) holdings.push_back({anchor, 1});
+      if (seen.insert(anchor).second) holdings.push_back({anchor, chunk.box.size == described.entry.shape ? 1U : 0U});
       const uint64_t id = box_id(anchor, described.entry.shape, chunk.box);
       if (!described.entry.is_value() && seen.insert(id).second) holdings.push_back({id, bytes});
     }
@@ -58,8 +58,9 @@ std::vector<std::vector<Duty>> share_out(const std::vector<std::vector<Holding>>
                            [](const Candidates& c) { return std::pair(c.places.size() == 1, c.bytes); });
   std::vector<uint64_t> load(by_rank.size());
   for (const Candidates& candidates : all) {
-    const auto [rank, i] =
-        *std::ranges::min_element(candidates.places, {}, [&](auto place) { return load[place.first]; });
+    // What goes with a sharded tensor is small. On one rank, it takes a restore one read and not hundreds.
+    const auto [rank, i] = *std::ranges::min_element(
+        candidates.places, {}, [&](auto place) { return candidates.bytes == 0 ? 0 : load[place.first]; });
     load[rank] += candidates.bytes;
     duties[rank][i] = candidates.places.size() == 1 ? Duty::sole_holder : Duty::writer;
   }

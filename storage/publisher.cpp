@@ -89,11 +89,15 @@ void Publisher::replace(const Manifest& manifest, const std::string& target) {
   store_->write_atomically(join(target, kManifestName), render_manifest(manifest));
   move_in([&](const std::string& name) { return manifest.files.contains(name); });
   remove_replaced_files(manifest, target);
-  discard(id);
+  // Without its first receipt it is never committed again, and the others can wait.
+  store_->remove(join(staging, receipt_name(0)));
+  store_->sync_folder(staging);
+  to_discard_.push_back(id);
 }
 
 void Publisher::remove_replaced_files(const Manifest& manifest, const std::string& target) {
-  const std::vector<std::string> unfinished = pending();
+  // Without a cheap rename, a later save of the same step may be writing here already.
+  const std::vector<std::string> unfinished = store_->renames() ? std::vector{manifest.commit.save_id()} : pending();
   std::vector<std::string> names = store_->list(target);
   std::erase_if(names, [&](const std::string& name) {
     if (name == kDcpMetadataName) return manifest.files.contains(name);
@@ -124,7 +128,7 @@ void Publisher::withdraw(const Commit& commit) {
   point_at(*store_, commit.save_id(), folder);
   store_->create_marker(join(pending_folder(commit.save_id()), kRetiredMarker));
   store_->remove(join(folder, kManifestName));
-  withdrawn_.push_back(commit.save_id());
+  to_discard_.push_back(commit.save_id());
 }
 
 std::string Publisher::set_aside(int64_t step) {
@@ -169,7 +173,7 @@ void Publisher::discard(const std::string& save_id) {
 }
 
 void Publisher::empty_trash() {
-  for (; !withdrawn_.empty(); withdrawn_.pop_back()) discard(withdrawn_.back());
+  for (; !to_discard_.empty(); to_discard_.pop_back()) discard(to_discard_.back());
   if (!store_->renames()) return;
   const std::vector<std::string> names = store_->list(kTrashFolder);
   if (names.empty()) return;

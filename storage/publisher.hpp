@@ -26,11 +26,12 @@ class Publisher {
   bool is_complete(const std::string& save_id) const;
   /// Publishes a complete save.
   Published commit(const std::string& save_id);
-  /// Applies the save's retention policy, and returns the steps that are gone. `empty_trash` frees their space.
+  /// Applies the save's retention policy, and returns the steps that are gone.
   std::vector<int64_t> retire(const SaveInfo& save);
   /// Moves a damaged step out of retention's reach, and returns its new name.
   std::string set_aside(int64_t step);
   void discard(const std::string& save_id);
+  /// Frees the space of what commits and retention have left behind.
   void empty_trash();
   /// Call it when another process may have changed the folder.
   void forget_history() { surveyor_ = Surveyor(*store_); }
@@ -48,8 +49,8 @@ class Publisher {
   std::function<void()> check_lease_;
   Surveyor surveyor_;
   Assembler assembler_;
-  /// Saves that have lost their manifests to retention, and still have their files.
-  std::vector<std::string> withdrawn_;
+  /// Saves that are committed or retired, and still have files to clear.
+  std::vector<std::string> to_discard_;
 };
 
 }  // namespace stillframe

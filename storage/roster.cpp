@@ -56,8 +56,9 @@ Record Roster::read(size_t slot) const {
   if (fields.size() != kSlotBytes) throw Damage(where_, " is cut short");
   const auto field = [&](size_t i) { return little_endian(fields.subspan(8 * i, 8)); };
   const Hash hash{field(2), field(3)};
-  const Bytes bytes = file_->read(field(0), std::min(field(1), kMaxIndexBytes), scratch);
-  if (bytes.size() != field(1) || hash_of(bytes) != hash) throw Damage(where_, " does not match its hash");
+  const uint64_t length = field(1);
+  const Bytes bytes = file_->read(field(0), std::min(length, kMaxIndexBytes), scratch);
+  if (bytes.size() != length || hash_of(bytes) != hash) throw Damage(where_, " does not match its hash");
   auto record = decode<Record>({bytes.data(), bytes.size()}, where_);
   if (record.save_id != save_id_) throw Damage(where_, " belongs to another save");
   return record;

@@ -139,6 +139,8 @@ void S3Store::remove(const std::string& path) {
   std::vector<std::string> keys = bucket_->keys(key_of(path), false);
   std::erase_if(keys, [&](const std::string& key) { return key != key_of(path) && !key.starts_with(inside(path)); });
   bucket_->remove(keys);
+  // Some servers have real folders, and go on listing an empty one.
+  if (keys != std::vector{key_of(path)}) bucket_->remove({inside(path)});
 }
 
 void S3Store::remove_prefixed(const std::string& folder, const std::string& prefix) {

@@ -96,6 +96,15 @@ TEST_P(Conformance, OverAThousandFilesAreListedAndRemovedAndNoOthers) {
   EXPECT_THAT(store->list("step-10"), ElementsAre("0"));
 }
 
+TEST_P(Conformance, ALargeRosterIsReadRecordByRecord) {
+  std::vector<RankRecord> ranks(16'384, {"a-1"});
+  for (size_t rank = 0; rank < ranks.size(); ++rank) ranks[rank].index.tensor_files = ranks[rank].rank = rank;
+  store->write(roster_name("a-1"), render_roster({"a-1", "t", "v"}, ranks));
+  const Roster roster(*store, "", "a-1");
+  EXPECT_EQ(roster.names().values, "v");
+  for (const size_t rank : {0, 9000, 16'383}) EXPECT_EQ(roster.record(rank).index.tensor_files, rank);
+}
+
 TEST_P(Conformance, OneOfManyCreatesAMarker) {
   std::atomic<int> winners = 0;
   run_in_parallel(8, 8, [&](size_t, size_t) { winners += static_cast<int>(store->create_marker("m")); });
@@ -132,7 +141,7 @@ TEST_P(Conformance, StepsAreCommittedReplacedAndRetired) {
   for (int64_t number = 0; const int64_t step : {10, 20, 20, 30}) commit(write(++number, step));
   EXPECT_THAT(steps(), ElementsAre(20, 30));
   EXPECT_EQ(number_in(store, "step-20"), 3);
-  EXPECT_EQ(store->list("step-20").size(), store->list("step-30").size());
+  EXPECT_THAT(store->list("step-20"), testing::SizeIs(store->list("step-30").size()));
   EXPECT_THAT(store->list("step-10"), IsEmpty());
 }
 

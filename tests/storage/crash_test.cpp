@@ -88,7 +88,7 @@ void cut_power_at_every_operation(unsigned seeds) {
       ASSERT_EQ(std::ranges::count_if(store->list(""), is_step), Surveyor(*store).survey().steps().size());
     }
   }
-  EXPECT_GT(operations, 150);
+  EXPECT_GT(operations, 100);
 }
 
 TEST(Crash, APowerCutAtAnyOperationLeavesEveryCheckpointWholeOrAbsent) {
