@@ -17,7 +17,7 @@ class Trace {
     // Events without a rank are the committer's. Perfetto keeps process 0 for the kernel.
     const int64_t process = std::max<int64_t>(event.rank, -1) + 2;
     if (threads_[process].empty())
-      name_track("process_name", process, 0, event.rank < 0 ? "keeper" : concat("rank ", event.rank));
+      name_track("process_name", process, 0, event.rank < 0 ? "[keeper]" : concat("[rank ", event.rank, "]"));
     const auto [thread, added] = threads_[process].try_emplace(track, thread_count_ + 1);
     if (added) name_track("thread_name", process, ++thread_count_, track);
     Json record{{"name", event.step < 0 ? name : concat(name, " ", event.step)},

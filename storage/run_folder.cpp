@@ -104,7 +104,7 @@ std::vector<std::pair<std::string, Manifest>> named_checkpoints(const Store& sto
   const std::vector<std::string> names = store.list("");
   if (std::ranges::count(names, kControlFolder) == 0) return found;
   for (const std::string& name : names) {
-    if (step_of(name) || is_set_aside(name) || !store.status(join(name, kManifestName))) continue;
+    if (step_of(name) || is_set_aside(name) || name.starts_with('.') || !store.status(join(name, kManifestName))) continue;
     try {
       found.emplace_back(name, read_manifest(store, name));
     } catch (const Damage&) {
