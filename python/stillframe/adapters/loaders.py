@@ -15,10 +15,10 @@ def note_resumption(restored: Any) -> None:
     """Call it after an object's load_state_dict. It may be a stateful loader, or wrap one."""
     for candidate in (restored, *getattr(restored, "__dict__", {}).values()):
         if isinstance(candidate, DataLoader) and hasattr(candidate, "load_state_dict"):
-            _keep_first_iterator_from_drawing(candidate)
+            keep_first_iterator_from_drawing(candidate)
 
 
-def _keep_first_iterator_from_drawing(loader: DataLoader[Any]) -> None:
+def keep_first_iterator_from_drawing(loader: DataLoader[Any]) -> None:
     """Making an iterator draws from torch's generator. The run that was saved had made this one
     already, so making it again must not shift dropout."""
 

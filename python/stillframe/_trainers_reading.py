@@ -1,0 +1,123 @@
+"""Reading a checkpoint in the pieces and at the times that a trainer wants, also from a folder that is not ours."""
+
+import os
+import random
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from stillframe import _native, _trees
+from stillframe._dcp import _workers
+from stillframe._description import Path as EntryPath
+from stillframe._description import rank_path
+from stillframe._errors import CheckpointError, DamageError, as_checkpoint_error
+from stillframe._job_state import JobState, Objects, Redistribute
+from stillframe._layouts import Layouts
+from stillframe._load import Load
+from stillframe._restore import run_load
+from stillframe._runtime import ConfigSource, device_of, load_config, meet_peers, paused_collection
+from stillframe._source import CheckpointSource
+
+
+class RandomState:
+    """The generators as they are now. A trainer draws from them between a restore and its first step."""
+
+    def __init__(self) -> None:
+        self._python, self._numpy, self._torch = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        self._cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+
+    def put_back(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        torch.set_rng_state(self._torch)
+        if self._cuda is not None:
+            torch.cuda.set_rng_state(self._cuda)
+
+
+class StateWithoutWeights(JobState):
+    """For a trainer that has loaded the weights already, and may have changed them since."""
+
+    def plan_restore(self, load: Load, world_size: int, redistribute: Redistribute | None) -> None:
+        self._wrappers = super()._replicated()
+        self.models = []
+        load.claimed.update(load.source.under("model"))
+        super().plan_restore(load, world_size, redistribute)
+
+    def _replicated(self) -> list[nn.parallel.DistributedDataParallel]:
+        return self._wrappers
+
+
+def _load_of(path: Path, rank: int, world_size: int, device: torch.device, strict: bool) -> Load:
+    workers = _workers()
+    checkpoint = _native.Checkpoint(os.fsencode(path))
+    source = CheckpointSource(
+        checkpoint, workers.runtime, workers.crew, rank if checkpoint.world_size == world_size else 0
+    )
+    return Load(source, Layouts(), device, strict, cast=True)
+
+
+def restore_unopened(
+    path: Path,
+    objects: Objects,
+    state_type: type[JobState],
+    config: ConfigSource,
+    strict: bool,
+    redistribute: Redistribute | None,
+) -> None:
+    """Restores without a Checkpointer, which would write to the folder and fail if another job had it."""
+    peers = meet_peers(None, load_config(config).timeout_seconds)
+    modules = (module for modules in objects.models.values() for module in modules)
+    device = device_of(tensor for module in modules for tensor in nn.Module.parameters(module))
+
+    def plan() -> Load:
+        load = _load_of(path, peers.rank, peers.world_size, device, strict)
+        state_type(objects, peers.rank, device).plan_restore(load, peers.world_size, redistribute)
+        return load
+
+    try:
+        with paused_collection():
+            run_load(peers, f"the checkpoint {path}", plan)
+    except DamageError as error:
+        raise CheckpointError(f"the checkpoint is damaged: {error}") from None
+
+
+class Saved:
+    """One rank's view of a checkpoint. It needs no model and no other rank."""
+
+    def __init__(self, path: Path, rank: int = 0, world_size: int = 0) -> None:
+        self._path = path
+        self._load = self._guarded(lambda: _load_of(path, rank, world_size, torch.device("cpu"), strict=True))
+        self.world_size = self._load.source.world_size
+        self.has_same_ranks = self.world_size == world_size
+        self._rank = rank if self.has_same_ranks else 0
+
+    def _guarded(self, work: Callable[[], Any]) -> Any:
+        try:
+            with as_checkpoint_error(f"reading {self._path}"):
+                return work()
+        except DamageError as error:
+            raise CheckpointError(f"the checkpoint is damaged: {error}") from None
+
+    def _own(self, key: str, rank: int | None) -> EntryPath:
+        return *rank_path(self._rank if rank is None else rank), "per_rank", key
+
+    def has(self, key: str) -> bool:
+        return _trees.is_saved(self._load, (key,))
+
+    def has_per_rank(self, key: str) -> bool:
+        return _trees.is_saved(self._load, self._own(key, None))
+
+    def read(self, key: str) -> Any:
+        """A whole part in new objects on the CPU, or None."""
+        return self._read((key,))
+
+    def read_per_rank(self, key: str, rank: int | None = None) -> Any:
+        return self._read(self._own(key, rank))
+
+    def _read(self, path: EntryPath) -> Any:
+        value = self._guarded(lambda: _trees.read_now(self._load, self._load.source, path))
+        return None if value is _trees.ABSENT else value
