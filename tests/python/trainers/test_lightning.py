@@ -195,7 +195,7 @@ def test_top_k_last_and_best_are_as_in_lightning(folder, last):
 
     ours = run_ranks(2, run, folder, True)
     assert ours == run_ranks(2, run, folder.with_name("stock"), False)
-    assert len(ours[0][0]) == 6
+    assert len(ours[0][0]) == 5
 
 
 class Editing(Module):

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import titan_on_cpu  # isort: skip  # It must come before the rest of torchtitan.
 from jobs import QUIET, die_together, freeze_keeper, keeper_frozen_at_first, listing, tail
@@ -6,6 +8,7 @@ from stillframe import CheckpointError
 from stillframe.torchtitan import CheckpointManager
 from torchtitan.components.checkpointer import CheckpointManager as Stock
 from torchtitan.components.optim import EMA
+from torchtitan.config import ConfigLoader
 from torchtitan.config.parallelism import ParallelismConfig
 from torchtitan_recipes.tests.models.llama3 import llama3_debugmodel
 
@@ -106,3 +109,14 @@ def test_what_is_not_supported_is_refused(folder):
                 config.build(base_folder=str(folder))
 
     run_alone(run)
+
+
+def test_the_example_trains(folder, monkeypatch):
+    def run():
+        trainer = titan_on_cpu.build(ConfigLoader().load(["--module=with_torchtitan", "--config=llama3_debug"]), folder)
+        trainer.train()
+        trainer.close()
+
+    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "examples")
+    run_ranks(2, run)
+    assert (folder / "checkpoint/step-8/manifest.json").exists()
