@@ -72,7 +72,9 @@ def split(checkpoint: dict[str, Any], weights: Mapping[str, Any]) -> Split:
     return result
 
 
-def join(path: Path, saved: Saved, weights_only: bool | None, weights: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def join(
+    path: Path, saved: Saved, weights_only: bool | None, weights: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
     """Reads the dict. Given `weights`, it uses those and does not read the model's."""
     if not (path / FILE).is_file():
         raise CheckpointError(f"{path} is a stillframe checkpoint, but not Lightning's: it has no {FILE}")

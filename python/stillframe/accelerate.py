@@ -17,7 +17,18 @@ from stillframe import _trees
 from stillframe._errors import CheckpointError, private
 from stillframe._job_state import Redistribute
 from stillframe._runtime import ConfigSource, PathLike
-from stillframe._trainers import Parts, Saves, absolute, deal_out_loader, numbered, discard, files_in, has_been_opened, is_ours, require_version
+from stillframe._trainers import (
+    Parts,
+    Saves,
+    absolute,
+    deal_out_loader,
+    discard,
+    files_in,
+    has_been_opened,
+    is_ours,
+    numbered,
+    require_version,
+)
 from stillframe._trainers_reading import Saved
 from stillframe.adapters.loaders import keep_first_iterator_from_drawing
 

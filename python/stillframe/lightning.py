@@ -286,9 +286,13 @@ class _Checkpointing:
         if self._strategy.restore_checkpoint_after_setup:
             self._restore(trainer.state.fn == "fit" and saved.has("optimizer"), weights=True)
             weights = get_model_state_dict(self._strategy.model)
-        checkpoint = self._together("reading the checkpoint", lambda: lightning_dict.join(path, saved, weights_only, weights))
+        checkpoint = self._together(
+            "reading the checkpoint", lambda: lightning_dict.join(path, saved, weights_only, weights)
+        )
         if trainer.state.fn == "fit":
-            self._together("reading the checkpoint", lambda: lightning_dict.add_loaders(checkpoint, saved, self._redistribute))
+            self._together(
+                "reading the checkpoint", lambda: lightning_dict.add_loaders(checkpoint, saved, self._redistribute)
+            )
         self._weights = dict(weights or {})
         return checkpoint
 

@@ -40,7 +40,9 @@ class Holder:
 
 
 class Job:
-    def __init__(self, folder, attach=True, stateful=False, workers=0, dropout=0.2, sharded=False, redistribute=None, **project):
+    def __init__(
+        self, folder, attach=True, stateful=False, workers=0, dropout=0.2, sharded=False, redistribute=None, **project
+    ):
         as_under_torchrun()
         project = {"automatic_checkpoint_naming": True} | project
         self.accelerator = accelerator = Accelerator(

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+
 import titan_on_cpu  # isort: skip  # It must come before the rest of torchtitan.
 from jobs import QUIET, die_together, freeze_keeper, keeper_frozen_at_first, listing, tail
 from ranks import KILLED, run_alone, run_ranks, wait_until

@@ -63,9 +63,7 @@ def make(folder, attach=True, model=tiny_gpt, before=None, kind=Recording, token
     args = TrainingArguments(
         str(folder), use_cpu=True, disable_tqdm=True, ddp_find_unused_parameters=False, **defaults | arguments
     )
-    trainer = kind(
-        model(), args, None, DATA, DATA[:4], processing_class=tokenizer, callbacks=[Before(before or {})]
-    )
+    trainer = kind(model(), args, None, DATA, DATA[:4], processing_class=tokenizer, callbacks=[Before(before or {})])
     trainer.losses = {}
     torch.manual_seed(rank())
     if attach:
@@ -96,7 +94,8 @@ def test_killed_while_the_keeper_writes_it_resumes_with_the_same_losses(folder, 
         assert run_ranks(2, lambda: train(folder, True, **options))[0] == tail(expected, 2 * save_steps + 1)
     assert listing(folder) == listing(folder.with_name("stock")) == ["checkpoint-12"]
     ours, theirs = (
-        json.loads((run / "checkpoint-12/trainer_state.json").read_text()) for run in (folder, folder.with_name("stock"))
+        json.loads((run / "checkpoint-12/trainer_state.json").read_text())
+        for run in (folder, folder.with_name("stock"))
     )
     assert ours == theirs
 
@@ -202,7 +201,9 @@ def test_what_is_not_supported_is_refused_at_attach(folder):
             setattr(trainer.args, name, value)
             refused(match, trainer)
         trainer = make(folder, False)
-        stillframe._trainers.importlib = types.SimpleNamespace(metadata=types.SimpleNamespace(version=lambda _: "4.57.1"))
+        stillframe._trainers.importlib = types.SimpleNamespace(
+            metadata=types.SimpleNamespace(version=lambda _: "4.57.1")
+        )
         refused("transformers 4.57.1 is not supported", trainer)
 
     run_alone(run)
