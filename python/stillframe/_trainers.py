@@ -12,15 +12,17 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from stillframe._checkpointer import Checkpointer, SaveHandle
 from stillframe._errors import CheckpointError, as_checkpoint_error
 from stillframe._job_state import JobState, Objects, Redistribute
-from stillframe._runtime import ConfigSource, PathLike, is_distributed, load_config, together
+from stillframe._runtime import ConfigSource, PathLike, is_distributed, load_config, meet_peers, together
 from stillframe._trainers_reading import StateWithoutWeights, restore_unopened
+
+T = TypeVar("T")
 
 # Each open folder has host memory for one copy of the state.
 _MAX_OPEN_FOLDERS = 2
@@ -119,9 +121,6 @@ class _Folder(Checkpointer):
     def hold(self, parts: Parts, state_type: type[JobState] = JobState) -> None:
         self._objects, self.state_type = parts.objects(), state_type
 
-    def on_all_ranks(self, activity: str, work: Callable[[], object]) -> None:
-        together(self._peers, activity, work)
-
     def _job_state(self) -> JobState:
         return self.state_type(self._objects, self._peers.rank, self._runtime.device)
 
@@ -129,8 +128,8 @@ class _Folder(Checkpointer):
 class _Pending:
     """A save, and the chores that run off the trainer's thread once it is committed."""
 
-    def __init__(self, folder: _Folder, handle: SaveHandle) -> None:
-        self.folder, self.handle = folder, handle
+    def __init__(self, handle: SaveHandle) -> None:
+        self.handle = handle
         self._last: threading.Thread | None = None
         self._given_up = threading.Event()
         self._error: Exception | None = None
@@ -171,12 +170,13 @@ class Saves:
 
     def __init__(self, config: ConfigSource) -> None:
         own = [key for key in ("save", "snapshot", "keep") if isinstance(config, Mapping) and config.get(key)]
-        if load_config(config).signals or own:
+        settings = load_config(config)
+        if settings.signals or own:
             raise CheckpointError(
                 f"the configuration has '{own[0] if own else 'save.on_signals'}', but the trainer decides when to "
                 "save and what to keep. Only memory, log and timeout_seconds apply"
             )
-        self._config = config
+        self._config, self._timeout = config, settings.timeout_seconds
         self._folders: dict[Path, _Folder] = {}
         self._pending: _Pending | None = None
 
@@ -201,10 +201,18 @@ class Saves:
     def is_open(self, folder: Path) -> bool:
         return folder.resolve() in self._folders
 
+    def on_all_ranks(self, activity: str, work: Callable[[], T]) -> T:
+        """If `work` raises on any rank, this raises on all."""
+        return together(meet_peers(None, self._timeout), activity, work)
+
+    def has_been_opened(self, folder: Path) -> bool:
+        """Rank 0 answers, since the folder may appear while the ranks look."""
+        return meet_peers(None, self._timeout).consult("", lambda _: str((folder / ".stillframe").is_dir())) == "True"
+
     def catch_up(self, folder: PathLike, opens_soon: bool) -> None:
         """Waits for what a dead launch had captured, before the trainer has built what it will save."""
         path = absolute(folder).resolve()
-        if path not in self._folders and has_been_opened(path):
+        if path not in self._folders and self.has_been_opened(path):
             self.open(path, Parts())
             # Leaving as if by a crash keeps the dead launch's copy in memory for the restore.
             self._folders.pop(path)._end(died=opens_soon)
@@ -214,7 +222,7 @@ class Saves:
         self.wait()
         folder = self.open(target.parent, parts)
         folder.hold(parts)
-        self._pending = _Pending(folder, folder.save_as(target.name, step, files))
+        self._pending = _Pending(folder.save_as(target.name, step, files))
 
     @property
     def is_pending(self) -> bool:
@@ -237,7 +245,7 @@ class Saves:
             return
         try:
             pending.handle.wait()
-            pending.folder.on_all_ranks("tidying up after a save", pending.finish)
+            self.on_all_ranks("tidying up after a save", pending.finish)
         finally:
             pending.give_up()
 
@@ -255,7 +263,7 @@ class Saves:
         source, state_type = absolute(path).resolve(), JobState if weights else StateWithoutWeights
         folder = self._folders.get(source.parent)
         if folder is None:
-            restore_unopened(source, parts.objects(), state_type, self._config, strict, redistribute)
+            restore_unopened(source, parts.objects(), state_type, self._timeout, strict, redistribute)
         else:
             folder.hold(parts, state_type)
             folder.restore(source, strict=strict, cast=True, redistribute=redistribute)
@@ -272,14 +280,6 @@ class Saves:
             elif self._pending:
                 self._pending.give_up()
                 self._pending = None
-
-
-def has_been_opened(folder: Path) -> bool:
-    """Rank 0 answers, since the folder may appear while the ranks look."""
-    found = [(folder / ".stillframe").is_dir()]
-    if is_distributed():
-        dist.broadcast_object_list(found)
-    return found[0]
 
 
 def wait_for_saves_here() -> None:

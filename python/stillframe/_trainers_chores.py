@@ -36,7 +36,7 @@ def copy(source: Path, path: Path, file_name: str, data: bytes) -> dict[str, str
 def write_down(chore: dict[str, str], proof: Path, contents: bytes) -> Callable[[], None]:
     """Returns the call that does the chore. It is due once the file `proof` of a checkpoint has these contents."""
     note = proof.parent.with_name(f"{_PREFIX}{time.time_ns()}")
-    note.write_text(json.dumps(chore | {"proof": str(proof), "hash": hashlib.sha256(contents).hexdigest()}))
+    note.write_text(json.dumps(chore | {"proof": str(proof), "hash": _hash(contents)}))
 
     def run() -> None:
         do(chore)
@@ -45,19 +45,29 @@ def write_down(chore: dict[str, str], proof: Path, contents: bytes) -> Callable[
     return run
 
 
-def finish_written(folder: Path) -> None:
+def finish_written(folders: list[Path]) -> None:
     """Does a dead launch's chores if their save was committed, and forgets them if not."""
-    for note in sorted(folder.glob(_PREFIX + "*")):
+    for note in (note for folder in folders for note in sorted(folder.glob(_PREFIX + "*"))):
         try:
             chore = json.loads(note.read_text())
-            proof = Path(chore["proof"])
-            # In a copy of the folder, the paths are still those of the original.
-            is_due = proof.parent.parent == folder and hashlib.sha256(proof.read_bytes()).hexdigest() == chore["hash"]
-        except (ValueError, FileNotFoundError, NotADirectoryError):
+            is_due = _stays_inside(chore, folders) and _hash(Path(chore["proof"]).read_bytes()) == chore["hash"]
+        except (ValueError, KeyError, TypeError, FileNotFoundError, NotADirectoryError):
             is_due = False
         if is_due:
             do(chore)
         note.unlink()
+
+
+def _hash(contents: bytes) -> str:
+    return hashlib.sha256(contents).hexdigest()
+
+
+def _stays_inside(chore: dict[str, str], folders: list[Path]) -> bool:
+    """A note in a copied or foreign folder must not reach anything outside this run's."""
+    paths = [Path(chore[key]) for key in ("path", "source", "proof") if key in chore]
+    return "/" not in chore.get("file", "") and all(
+        path.name != ".." and any(path.parent.resolve().is_relative_to(folder) for folder in folders) for path in paths
+    )
 
 
 def do(chore: dict[str, Any]) -> None:

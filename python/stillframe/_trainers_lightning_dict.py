@@ -94,7 +94,11 @@ def join(
             raise CheckpointError(f"{path / FILE} refers to '{part}.{key}', which the checkpoint lacks")
         return parts[part].get(key)
 
-    return _convert(rest, str, tensor)
+    checkpoint = _convert(rest, str, tensor)
+    if weights is not None:  # They are the live tensors, which loading an edited state_dict would overwrite.
+        others = {key: value for key, value in checkpoint.items() if key != "state_dict"}
+        checkpoint |= _convert(others, torch.Tensor, torch.clone)
+    return checkpoint
 
 
 def add_loaders(checkpoint: dict[str, Any], saved: Saved, redistribute: Redistribute | None) -> None:

@@ -19,7 +19,7 @@ from stillframe._job_state import JobState, Objects, Redistribute
 from stillframe._layouts import Layouts
 from stillframe._load import Load
 from stillframe._restore import run_load
-from stillframe._runtime import ConfigSource, device_of, load_config, meet_peers, paused_collection
+from stillframe._runtime import device_of, meet_peers, paused_collection
 from stillframe._source import CheckpointSource
 
 
@@ -64,12 +64,12 @@ def restore_unopened(
     path: Path,
     objects: Objects,
     state_type: type[JobState],
-    config: ConfigSource,
+    timeout_seconds: float,
     strict: bool,
     redistribute: Redistribute | None,
 ) -> None:
     """Restores without a Checkpointer, which would write to the folder and fail if another job had it."""
-    peers = meet_peers(None, load_config(config).timeout_seconds)
+    peers = meet_peers(None, timeout_seconds)
     modules = (module for modules in objects.models.values() for module in modules)
     device = device_of(tensor for module in modules for tensor in nn.Module.parameters(module))
 

@@ -24,7 +24,6 @@ from stillframe._trainers import (
     deal_out_loader,
     discard,
     files_in,
-    has_been_opened,
     is_ours,
     numbered,
     require_version,
@@ -58,7 +57,7 @@ def attach(accelerator: Accelerator, *, config: ConfigSource = None, redistribut
     if accelerator.project_configuration.save_on_each_node:
         raise CheckpointError("save_on_each_node is not supported: all nodes must see one folder")
     ours = _Checkpointing(accelerator, Saves(config), redistribute)
-    methods = ("save_state", "load_state", "end_training", "free_memory")
+    methods = ("prepare_model", "save_state", "load_state", "end_training", "free_memory")
     vars(accelerator).update({name: getattr(ours, name) for name in methods}, _stillframe=ours)
 
 
@@ -136,10 +135,18 @@ def _keep_skipping_loader_from_drawing(accelerator: Accelerator) -> None:
 class _Checkpointing:
     def __init__(self, accelerator: Accelerator, saves: Saves, redistribute: Redistribute | None) -> None:
         self._accelerator, self.saves, self._redistribute = accelerator, saves, redistribute
+        self._wrappers: dict[int, nn.Module] = {}
+
+    def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """Accelerate keeps the model without DDP, whose order of buckets is state too."""
+        prepared = type(self._accelerator).prepare_model(self._accelerator, model, *args, **kwargs)
+        if prepared is not model:
+            self._wrappers[id(model)] = prepared
+        return prepared
 
     def _parts(self, saved: Saved | None = None) -> Parts:
         accelerator = self._accelerator
-        models = accelerator._models
+        models = [self._wrappers.get(id(model), model) for model in accelerator._models]
         extra = numbered("scheduler", accelerator._schedulers)
         if accelerator.scaler is not None:
             extra["scaler"] = accelerator.scaler
@@ -210,7 +217,7 @@ class _Checkpointing:
             else:
                 path = absolute(input_dir)
                 # A dead launch may still be writing it. If the folder is a live job's or read-only, none is.
-                if not saves.is_open(path.parent) and has_been_opened(path.parent):
+                if not saves.is_open(path.parent) and saves.has_been_opened(path.parent):
                     with contextlib.suppress(CheckpointError):
                         saves.open(path.parent, self._parts())
                         afterwards.callback(saves.close)
@@ -262,6 +269,7 @@ class _Checkpointing:
 
     def free_memory(self, *objects: Any) -> Any:
         self.saves.close()
+        self._wrappers.clear()
         return type(self._accelerator).free_memory(self._accelerator, *objects)
 
 

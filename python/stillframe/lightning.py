@@ -14,7 +14,7 @@ from stillframe import _trainers_lightning_dict as lightning_dict
 from stillframe._errors import CheckpointError
 from stillframe._job_state import Redistribute
 from stillframe._options import StateDictOptions
-from stillframe._runtime import ConfigSource, PathLike, load_config, meet_peers, together
+from stillframe._runtime import ConfigSource, PathLike
 from stillframe._state_dict import get_model_state_dict, set_model_state_dict
 from stillframe._trainers import Parts, Saves, absolute, is_ours, require_version, wait_for_saves_here
 from stillframe._trainers_reading import RandomState, Saved
@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 _PACKAGES = {"lightning.pytorch": "lightning", "pytorch_lightning": "pytorch-lightning"}
 _STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy", "ModelParallelStrategy")
+_CALLBACK_SEAMS = ("_save_checkpoint", "_link_checkpoint", "file_exists")
 _REFUSED_STRATEGIES = ("DeepSpeedStrategy", "XLAStrategy", "SingleDeviceXLAStrategy")
 
 
@@ -102,7 +103,7 @@ class _Checkpointing:
 
     def __init__(self, trainer: Any, package: str, config: ConfigSource, redistribute: Redistribute | None) -> None:
         self._redistribute = redistribute
-        self._trainer, self._package, self._config, self._saves = trainer, package, config, Saves(config)
+        self._trainer, self._package, self._saves = trainer, package, Saves(config)
         self._strategy, self._connector = trainer.strategy, trainer._checkpoint_connector
         self._is_running = self._has_raised = self._may_overlap = False
         self._weights: dict[str, Any] = {}
@@ -142,9 +143,6 @@ class _Checkpointing:
     def _folders(self) -> list[Path]:
         return list(dict.fromkeys(absolute(each.dirpath).resolve() for each in self._callbacks() if each.dirpath))
 
-    def _together(self, activity: str, work: Any) -> Any:
-        return together(meet_peers(None, load_config(self._config).timeout_seconds), activity, work)
-
     def _is_fitting(self) -> bool:
         return bool(self._trainer.state.fn == "fit" and not self._trainer.fast_dev_run)
 
@@ -157,7 +155,7 @@ class _Checkpointing:
     def _restore_modules_and_callbacks(self, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
         self._is_running, self._has_raised, self._source, self._random = True, False, None, None
         for callback in self._callbacks():
-            for method in ("_save_checkpoint", "_link_checkpoint", "file_exists"):
+            for method in _CALLBACK_SEAMS:
                 setattr(callback, method, functools.partial(getattr(self, method), callback))
         if self._is_fitting():
             self._catch_up(checkpoint_path)
@@ -176,8 +174,8 @@ class _Checkpointing:
             with contextlib.suppress(CheckpointError):  # It is a live job's, or read-only.
                 self._saves.catch_up(source, opens_soon=False)
                 folders.append(source)
-        is_first = self._trainer.is_global_zero
-        self._together("tidying up", lambda: [chores.finish_written(folder) for folder in folders if is_first])
+        mine = folders if self._trainer.is_global_zero else []
+        self._saves.on_all_ranks("finishing the last launch's saves", lambda: chores.finish_written(mine))
 
     def _open(self) -> None:
         if self._is_fitting() and (folders := self._folders()):
@@ -196,6 +194,9 @@ class _Checkpointing:
 
     def teardown(self) -> None:
         self._is_running, self._moment, self._planned = False, None, {}
+        for callback in self._callbacks():  # Another trainer may get it next.
+            for method in _CALLBACK_SEAMS:
+                vars(callback).pop(method, None)
         try:
             self._saves.close(died=self._has_raised)
         finally:
@@ -236,7 +237,7 @@ class _Checkpointing:
             split = lightning_dict.split(checkpoint, weights)
             return split, split.file() if is_first else b""
 
-        split, file = self._together("reading Lightning's checkpoint", take_apart)
+        split, file = self._saves.on_all_ranks("reading Lightning's checkpoint", take_apart)
         with_optimizers = bool(checkpoint.get("optimizer_states"))
         moment = (self._now(), with_optimizers) if self._may_overlap else None
         source = self._proof[0].parent
@@ -280,17 +281,19 @@ class _Checkpointing:
         if (path := self._source) is None:
             return _stock(self._strategy, "load_checkpoint", checkpoint_path, weights_only=weights_only)
         trainer = self._trainer
-        saved = self._together("opening the checkpoint", lambda: Saved(path, trainer.global_rank, trainer.world_size))
+        saved = self._saves.on_all_ranks(
+            "opening the checkpoint", lambda: Saved(path, trainer.global_rank, trainer.world_size)
+        )
         self._has_same_ranks = saved.has_same_ranks
         weights = None
         if self._strategy.restore_checkpoint_after_setup:
             self._restore(trainer.state.fn == "fit" and saved.has("optimizer"), weights=True)
             weights = get_model_state_dict(self._strategy.model)
-        checkpoint = self._together(
+        checkpoint = self._saves.on_all_ranks(
             "reading the checkpoint", lambda: lightning_dict.join(path, saved, weights_only, weights)
         )
         if trainer.state.fn == "fit":
-            self._together(
+            self._saves.on_all_ranks(
                 "reading the checkpoint", lambda: lightning_dict.add_loaders(checkpoint, saved, self._redistribute)
             )
         self._weights = dict(weights or {})

@@ -84,7 +84,7 @@ def _reads_checkpoints(callback: Any) -> bool:
     return owner != "MLflowCallback.on_save" or bool(getattr(callback, "_log_artifacts", True))
 
 
-class _Checkpointing(Trainer):
+class _Checkpointing(Trainer):  # type: ignore[misc]
     _stillframe: Saves
     _stillframe_random: RandomState | None
 
@@ -189,7 +189,8 @@ class _Checkpointing(Trainer):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None or not is_ours(checkpoint):
-            return super()._load_optimizer_and_scheduler(checkpoint)
+            super()._load_optimizer_and_scheduler(checkpoint)
+            return
         saved = Saved(absolute(checkpoint), self.args.process_index, self.args.world_size)
         parts = self._stillframe_parts(whole=saved.has("optimizer"))
         if not saved.has("scaler"):
@@ -197,10 +198,8 @@ class _Checkpointing(Trainer):
         self._stillframe_open()
         self._stillframe.restore(checkpoint, parts)
         self._stillframe_random = RandomState() if saved.has_same_ranks else None
-        return None
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        # The checkpoint itself may have been rotated away since it was read.
         if self._stillframe_random:
             self._stillframe_random.put_back()
             self._stillframe_random = None

@@ -139,6 +139,11 @@ def test_it_resumes_at_another_world_size(folder, options):
     assert run_alone(resume) == pytest.approx(tail(expected, 7), rel=1e-4)
 
 
+def test_four_ranks_sum_in_the_same_order_after_a_resume(folder):
+    expected = run_ranks(4, lambda: Job(folder).train())[0]
+    assert run_ranks(4, lambda: Job(folder).train(folder / "checkpoints/checkpoint_0"))[0] == tail(expected, 4)
+
+
 def test_it_resumes_from_accelerates_own_checkpoint(folder):
     expected = run_ranks(2, lambda: Job(folder.with_name("whole"), False).train(every=99))[0]
     run_ranks(2, lambda: Job(folder, False).train(every=4, steps=4))
@@ -209,7 +214,7 @@ def test_an_evaluator_reads_the_folder_of_a_live_job(folder):
 
 def test_bad_use_is_refused(folder):
     def run():
-        with pytest.raises(CheckpointError, match="takes an accelerate.Accelerator"):
+        with pytest.raises(CheckpointError, match=r"takes an accelerate\.Accelerator"):
             stillframe.accelerate.attach(network())
         accelerator = Job(folder).accelerator
         with pytest.raises(CheckpointError, match="already attached"):

@@ -163,6 +163,12 @@ def test_it_resumes_at_another_world_size(folder, strategy, ranks):
     assert run_ranks(ranks, resume)[0] == pytest.approx(tail(expected, 7), rel=1e-4)
 
 
+def test_four_ranks_sum_in_the_same_order_after_a_resume(folder):
+    saving = {"every_n_train_steps": 3, "save_top_k": -1, "filename": "{step}"}
+    expected = run_ranks(4, lambda: fit(folder, saving=saving))[0]
+    assert run_ranks(4, lambda: fit(folder, folder / "step=3.ckpt", saving=saving))[0] == tail(expected, 4)
+
+
 def test_it_resumes_from_lightnings_own_checkpoint(folder):
     options = {"module": lambda: Module(dropout=0), "data": lambda: loader(DataLoader, False)}
     saving = {"save_last": True}

@@ -80,7 +80,7 @@ def train(folder, resume=None, **options):
 @pytest.mark.parametrize("save_steps", [3, 5], ids=["mid-epoch", "at an epoch's end"])
 def test_killed_while_the_keeper_writes_it_resumes_with_the_same_losses(folder, save_steps):
     options = {"save_steps": save_steps, "save_total_limit": 1}
-    first, second = (f"checkpoint-{n * save_steps}" for n in (1, 2))
+    first = f"checkpoint-{save_steps}"
 
     def freeze():
         wait_until((folder / first).exists)
