@@ -25,7 +25,7 @@ from ranks import KILLED, rank, run_alone, run_ranks, wait_until, world_size
 from stillframe import CheckpointError
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 
@@ -86,7 +86,8 @@ def make(callbacks, attach=True, strategy="ddp", package=pl, redistribute=None, 
 
 def loader(kind=StatefulDataLoader, shuffle=True, **options):
     """Four steps an epoch, at any world size."""
-    return kind(samples(32), 8 // world_size(), shuffle=shuffle, **options)
+    sampler = DistributedSampler(samples(32), world_size(), rank(), shuffle)
+    return kind(samples(32), 8 // world_size(), sampler=sampler, **options)
 
 
 def fit(folder, resume=None, before=None, module=Module, data=loader, validate=False, saving=None, **options):
