@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import importlib.metadata
 import os
 import re
@@ -16,8 +17,9 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from stillframe._checkpointer import Checkpointer, SaveHandle
+from stillframe._checkpointer import Checkpointer
 from stillframe._errors import CheckpointError, as_checkpoint_error
+from stillframe._handle import SaveHandle
 from stillframe._job_state import JobState, Objects, Redistribute
 from stillframe._runtime import ConfigSource, PathLike, is_distributed, load_config, meet_peers, together
 from stillframe._trainers_reading import StateWithoutWeights, restore_unopened
@@ -27,6 +29,11 @@ T = TypeVar("T")
 # Each open folder has host memory for one copy of the state.
 _MAX_OPEN_FOLDERS = 2
 _DISCARDED = ".stillframe-discarded-"
+_TRAINERS_OWN_FILES = re.compile(
+    r"(adapter_|pytorch_)?model([-_.].*)?\.(safetensors|bin|index\.json)|(pytorch_model_fsdp|optimizer)_\d+"
+    r"|(optimizer|scheduler|scaler|sampler|dl_state_dict|meta|rng_state|random_states|custom_checkpoint)"
+    r"(_\d+)?\.(pt|pth|bin|pkl)|__\d+_\d+\.distcp"
+)
 
 
 def require_version(package: str, oldest: tuple[int, int], too_new: tuple[int, int]) -> None:
@@ -71,6 +78,13 @@ def discard(path: Path) -> None:
         path.unlink()
     elif path.exists():
         shutil.rmtree(path.rename(hidden_beside(path)))
+
+
+def _trainers_own_files(folder: Path) -> set[str]:
+    """A commit leaves other files in place. These would pass for the new checkpoint's weights and state."""
+    if is_ours(folder) or not folder.is_dir():
+        return set()
+    return set(filter(_TRAINERS_OWN_FILES.fullmatch, os.listdir(folder)))
 
 
 def deal_out_loader(redistribute: Redistribute | None, name: str, saved_states: list[Any]) -> Any:
@@ -205,9 +219,12 @@ class Saves:
         """If `work` raises on any rank, this raises on all."""
         return together(meet_peers(None, self._timeout), activity, work)
 
+    def first_ranks(self, text: str) -> str:
+        return meet_peers(None, self._timeout).consult("", lambda _: text)
+
     def has_been_opened(self, folder: Path) -> bool:
         """Rank 0 answers, since the folder may appear while the ranks look."""
-        return meet_peers(None, self._timeout).consult("", lambda _: str((folder / ".stillframe").is_dir())) == "True"
+        return self.first_ranks(str((folder / ".stillframe").is_dir())) == "True"
 
     def catch_up(self, folder: PathLike, opens_soon: bool) -> None:
         """Waits for what a dead launch had captured, before the trainer has built what it will save."""
@@ -222,7 +239,19 @@ class Saves:
         self.wait()
         folder = self.open(target.parent, parts)
         folder.hold(parts)
-        self._pending = _Pending(folder.save_as(target.name, step, files))
+        stale = _trainers_own_files(target) - set(files or ()) if is_first_rank() else ()
+        # The core keeps two kinds of name for itself, and trainers use both.
+        if step_name := re.fullmatch(r"step-(0|[1-9]\d*)", target.name):
+            self._pending = _Pending(folder._start(int(step_name[1]), True, None, files))
+        elif target.name.startswith("."):
+            visible = target.with_name(f"hidden{target.name}")
+            self._pending = _Pending(folder.save_as(visible.name, step, files))
+            self.after_commit(lambda: discard(target))
+            self.after_commit(lambda: visible.rename(target))
+        else:
+            self._pending = _Pending(folder.save_as(target.name, step, files))
+        for name in stale:
+            self.after_commit(functools.partial(discard, target / name))
 
     @property
     def is_pending(self) -> bool:

@@ -28,7 +28,7 @@ def link(target: Path, path: Path) -> dict[str, str]:
 
 
 def copy(source: Path, path: Path, file_name: str, data: bytes) -> dict[str, str]:
-    """A checkpoint under a second name, with other contents in one small file."""
+    """A checkpoint under a second name, and with one more small file."""
     encoded = base64.b64encode(data).decode()
     return {"kind": "copy", "path": str(path), "source": str(source), "file": file_name, "data": encoded}
 
@@ -82,7 +82,7 @@ def do(chore: dict[str, Any]) -> None:
     else:
         shutil.copytree(chore["source"], fresh, copy_function=_share)
         own = fresh / chore["file"]
-        own.unlink()  # It shares its bytes with the source's.
+        own.unlink(missing_ok=True)
         own.write_bytes(base64.b64decode(chore["data"]))
         _sync(own)
         _sync(fresh)

@@ -4,6 +4,8 @@ The file holds the dict as Lightning would write it, with names in place of the 
 Hooks may therefore edit the dict as they like, and hyperparameters follow Lightning's own rules for pickles.
 """
 
+import functools
+import hashlib
 import io
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -72,27 +74,46 @@ def split(checkpoint: dict[str, Any], weights: Mapping[str, Any]) -> Split:
     return result
 
 
+def digest(file: bytes) -> str:
+    return hashlib.sha256(file).hexdigest()[:16]
+
+
+def overriding_name(original: bytes, file: bytes) -> str:
+    """A copy of a checkpoint has a dict of its own. The manifest covers the original's, which therefore stays."""
+    return f"lightning-{digest(original)}-{digest(file)}.pt"
+
+
+def _read_file(path: Path, saved: Saved) -> bytes:
+    if (expected := saved.read_per_rank("digest")) is None:
+        raise CheckpointError(f"{path} is a stillframe checkpoint, but not Lightning's")
+    source, wanted = path / FILE, expected["file"]
+    for overriding in path.glob(f"lightning-{wanted}-*.pt"):
+        source, wanted = overriding, overriding.stem.rpartition("-")[2]
+    if not source.is_file() or digest(file := source.read_bytes()) != wanted:
+        raise CheckpointError(f"the checkpoint is damaged: {source} is missing or has a wrong hash")
+    return file
+
+
 def join(
     path: Path, saved: Saved, weights_only: bool | None, weights: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
     """Reads the dict. Given `weights`, it uses those and does not read the model's."""
-    if not (path / FILE).is_file():
-        raise CheckpointError(f"{path} is a stillframe checkpoint, but not Lightning's: it has no {FILE}")
     with as_checkpoint_error(f"reading {path / FILE}"):
-        rest = torch.load(path / FILE, map_location="cpu", weights_only=weights_only)
-    parts = {
-        "model": saved.read("model") if weights is None else weights,
-        "sharded": saved.read("sharded"),
-        "tensors": saved.read_per_rank("tensors", 0),
-    }
+        rest = torch.load(io.BytesIO(_read_file(path, saved)), map_location="cpu", weights_only=weights_only)
+
+    @functools.cache
+    def part_called(name: str) -> Mapping[str, Any]:
+        if name == "model" and weights is not None:
+            return weights
+        return (saved.read_per_rank(name, 0) if name == "tensors" else saved.read(name)) or {}
 
     def tensor(text: str) -> Any:
         if not text.startswith(_MARK):
             return text
         part, _, key = text.removeprefix(_MARK).partition(":")
-        if weights is None and key not in (parts.get(part) or {}):
+        if weights is None and key not in part_called(part):
             raise CheckpointError(f"{path / FILE} refers to '{part}.{key}', which the checkpoint lacks")
-        return parts[part].get(key)
+        return part_called(part).get(key)
 
     checkpoint = _convert(rest, str, tensor)
     if weights is not None:  # They are the live tensors, which loading an edited state_dict would overwrite.

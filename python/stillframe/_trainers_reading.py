@@ -14,12 +14,12 @@ from stillframe import _native, _trees
 from stillframe._dcp import _workers
 from stillframe._description import Path as EntryPath
 from stillframe._description import rank_path
-from stillframe._errors import CheckpointError, DamageError, as_checkpoint_error
+from stillframe._errors import as_checkpoint_error, explaining_damage
 from stillframe._job_state import JobState, Objects, Redistribute
 from stillframe._layouts import Layouts
 from stillframe._load import Load
 from stillframe._restore import run_load
-from stillframe._runtime import device_of, meet_peers, paused_collection
+from stillframe._runtime import meet_peers, paused_collection
 from stillframe._source import CheckpointSource
 
 
@@ -53,10 +53,8 @@ class StateWithoutWeights(JobState):
 
 def _load_of(path: Path, rank: int, world_size: int, device: torch.device, strict: bool) -> Load:
     workers = _workers()
-    checkpoint = _native.Checkpoint(os.fsencode(path))
-    source = CheckpointSource(
-        checkpoint, workers.runtime, workers.crew, rank if checkpoint.world_size == world_size else 0
-    )
+    checkpoint = _native.Checkpoint(os.fsencode(path), rank, world_size)
+    source = CheckpointSource(checkpoint, workers.runtime, workers.crew, checkpoint.rank)
     return Load(source, Layouts(), device, strict, cast=True)
 
 
@@ -70,19 +68,15 @@ def restore_unopened(
 ) -> None:
     """Restores without a Checkpointer, which would write to the folder and fail if another job had it."""
     peers = meet_peers(None, timeout_seconds)
-    modules = (module for modules in objects.models.values() for module in modules)
-    device = device_of(tensor for module in modules for tensor in nn.Module.parameters(module))
+    device = objects.device()
 
     def plan() -> Load:
         load = _load_of(path, peers.rank, peers.world_size, device, strict)
         state_type(objects, peers.rank, device).plan_restore(load, peers.world_size, redistribute)
         return load
 
-    try:
-        with paused_collection():
-            run_load(peers, f"the checkpoint {path}", plan)
-    except DamageError as error:
-        raise CheckpointError(f"the checkpoint is damaged: {error}") from None
+    with paused_collection(), explaining_damage():
+        run_load(peers, f"the checkpoint {path}", plan)
 
 
 class Saved:
@@ -96,11 +90,8 @@ class Saved:
         self._rank = rank if self.has_same_ranks else 0
 
     def _guarded(self, work: Callable[[], Any]) -> Any:
-        try:
-            with as_checkpoint_error(f"reading {self._path}"):
-                return work()
-        except DamageError as error:
-            raise CheckpointError(f"the checkpoint is damaged: {error}") from None
+        with explaining_damage(), as_checkpoint_error(f"reading {self._path}"):
+            return work()
 
     def _own(self, key: str, rank: int | None) -> EntryPath:
         return *rank_path(self._rank if rank is None else rank), "per_rank", key
@@ -116,6 +107,8 @@ class Saved:
         return self._read((key,))
 
     def read_per_rank(self, key: str, rank: int | None = None) -> Any:
+        if rank not in (None, self._rank) and self.has_same_ranks:  # This view has only its own rank's index.
+            return Saved(self._path).read_per_rank(key, rank)
         return self._read(self._own(key, rank))
 
     def _read(self, path: EntryPath) -> Any:

@@ -177,10 +177,19 @@ class _Checkpointing:
             return {}
         is_sharded = accelerator.distributed_type.value == "FSDP"
         weights = [accelerator.get_state_dict(model, unwrap=False) for model in accelerator._models if not is_sharded]
-        with tempfile.TemporaryDirectory() as folder:
-            for hook in hooks.values():
-                hook(accelerator._models, weights, folder)
-            files = files_in(folder)
+
+        def run_hooks() -> dict[str, bytes]:
+            with tempfile.TemporaryDirectory() as folder:
+                for hook in hooks.values():
+                    hook(accelerator._models, weights, folder)
+                for inner in (path for path in Path(folder).iterdir() if path.is_dir()):
+                    raise CheckpointError(
+                        f"a save hook made the folder '{inner.name}', but a checkpoint takes only small files. "
+                        "stillframe saves every prepared model itself, so a hook that does so can go"
+                    )
+                return files_in(folder)
+
+        files = self.saves.on_all_ranks("a save hook", run_hooks)
         if accelerator.num_processes == 1:
             return files
         every: list[Any] = [None] * accelerator.num_processes

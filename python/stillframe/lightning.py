@@ -243,11 +243,13 @@ class _Checkpointing:
         source = self._proof[0].parent
         if moment and moment == self._moment and path != source and self._planned.get(source):
             # A second save would have to wait for the first.
-            self._after_commit(chores.copy(source, path, lightning_dict.FILE, file), path, exists=True)
+            name = lightning_dict.overriding_name(self._proof[1], file)
+            self._after_commit(chores.copy(source, path, name, file), path, exists=True)
             return
         parts = self._parts(with_optimizers)
         parts.extra = {"sharded": split.sharded} if split.sharded else {}
         parts.per_rank = {"tensors": split.tensors if is_first else {}, "loaders": split.loaders}
+        parts.per_rank["digest"] = {"file": saves.first_ranks(lightning_dict.digest(file))}
         self._moment, self._planned = None, {}
         saves.save(path, self._trainer.global_step, parts, {lightning_dict.FILE: file})
         if moment:

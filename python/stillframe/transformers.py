@@ -27,6 +27,7 @@ _SEAMS = (
     "_save_checkpoint",
     "_load_from_checkpoint",
     "_load_optimizer_and_scheduler",
+    "_load_scaler",
     "_load_rng_state",
     "_load_best_model",
 )
@@ -82,6 +83,11 @@ def _reads_checkpoints(callback: Any) -> bool:
     if owner == "WandbCallback.on_save":
         return bool(getattr(callback, "_log_model", "checkpoint") == "checkpoint")
     return owner != "MLflowCallback.on_save" or bool(getattr(callback, "_log_artifacts", True))
+
+
+def _write(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(data)
 
 
 class _Checkpointing(Trainer):  # type: ignore[misc]
@@ -164,8 +170,11 @@ class _Checkpointing(Trainer):  # type: ignore[misc]
         # A checkpoint on SIGTERM makes its folder first, and marks it as whole when this returns.
         is_awaited = path.exists() or not self.is_in_train
 
-        files = self._stillframe_files() if args.should_save else None
-        saves.save(path, state.global_step, self._stillframe_parts(not args.save_only_model), files)
+        files = self._stillframe_files() if args.should_save else {}
+        flat = {name: data for name, data in files.items() if "/" not in name}
+        saves.save(path, state.global_step, self._stillframe_parts(not args.save_only_model), flat)
+        for name in files.keys() - flat.keys():  # Such as a tokenizer's further chat templates.
+            saves.after_commit(functools.partial(_write, path / name, files[name]))
         saves.after_commit(
             functools.partial(
                 rotate_checkpoints, run, args.save_total_limit, state.best_model_checkpoint, use_mtime=True
@@ -198,6 +207,10 @@ class _Checkpointing(Trainer):  # type: ignore[misc]
         self._stillframe_open()
         self._stillframe.restore(checkpoint, parts)
         self._stillframe_random = RandomState() if saved.has_same_ranks else None
+
+    def _load_scaler(self, checkpoint: str | None) -> None:
+        if not is_ours(checkpoint):
+            super()._load_scaler(checkpoint)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         if self._stillframe_random:

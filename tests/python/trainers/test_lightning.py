@@ -1,5 +1,6 @@
 import os
 import shutil
+import subprocess
 
 import lightning.pytorch as pl
 import pytest
@@ -23,6 +24,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from ranks import KILLED, rank, run_alone, run_ranks, wait_until, world_size
 from stillframe import CheckpointError
+from stillframe._runtime import KEEPER
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader, DistributedSampler
@@ -124,6 +126,7 @@ def test_killed_while_the_keeper_writes_it_resumes_with_the_same_losses(folder, 
     with keeper_frozen_at_first(folder):
         assert run_ranks(2, lambda: fit(folder, "last", saving=saving, **options))[0] == tail(expected, 2 * every + 1)
     assert listing(folder) == ["last.ckpt", "step=12.ckpt"]
+    subprocess.run([KEEPER, "verify", folder / "last.ckpt"], check=True)
     assert [name for name in os.listdir(folder) if name.startswith(".")] == [".stillframe"]
 
 
@@ -266,13 +269,15 @@ def test_direct_saves_the_tuner_and_the_other_package_name(folder):
 def test_a_damaged_or_foreign_checkpoint_is_named(folder):
     def run():
         fit(folder, max_epochs=1, saving={"filename": "a"})
-        shutil.copytree(folder / "a.ckpt", folder / "foreign.ckpt", ignore=lambda *_: ["lightning.pt"])
+        stillframe.save({"weight": torch.ones(1)}, checkpoint_id=folder / "foreign.ckpt")
         with pytest.raises(CheckpointError, match="not Lightning's"):
             fit(folder, folder / "foreign.ckpt")
-        for data in (folder / "a.ckpt").glob("*.distcp"):
-            data.write_bytes(b"\1" * data.stat().st_size)
-        with pytest.raises(CheckpointError, match="damaged"):
-            fit(folder, folder / "a.ckpt")
+        for pattern in ("*.distcp", "lightning.pt"):
+            damaged = shutil.copytree(folder / "a.ckpt", folder / "damaged.ckpt", dirs_exist_ok=True)
+            for data in damaged.glob(pattern):
+                data.write_bytes(b"\1" * data.stat().st_size)
+            with pytest.raises(CheckpointError, match="is damaged"):
+                fit(folder, damaged)
 
     run_alone(run)
 

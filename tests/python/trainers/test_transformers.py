@@ -98,6 +98,9 @@ def test_killed_while_the_keeper_writes_it_resumes_with_the_same_losses(folder, 
         for run in (folder, folder.with_name("stock"))
     )
     assert ours == theirs
+    assert (
+        "restored step" in (logs := "".join(log.read_text() for log in folder.glob("logs/*"))) and "from memory" in logs
+    )
 
 
 def test_it_resumes_at_another_world_size(folder):
@@ -114,7 +117,8 @@ def test_it_resumes_from_the_trainers_own_checkpoint(folder):
     expected = run_ranks(2, lambda: train(folder, attach=False))[0]
     source = str(folder / "checkpoint-6")
     assert run_ranks(2, lambda: train(folder, source))[0] == tail(expected, 7)
-    assert (folder / "checkpoint-9/manifest.json").exists()
+    replaced = set(os.listdir(folder / "checkpoint-9"))
+    assert "manifest.json" in replaced and not replaced & {"model.safetensors", "optimizer.pt", "rng_state_0.pth"}
     assert run_ranks(2, lambda: train(folder, str(folder / "checkpoint-9")))[0] == tail(expected, 10)
 
 
