@@ -125,6 +125,7 @@ class _Folder(Checkpointer):
 
     def __init__(self, folder: Path, parts: Parts, config: ConfigSource) -> None:
         self.state_type = JobState
+        self.saved_steps: set[int] = set()
         self._owners = parts.owners()
         optimizers = list(parts.optimizers) or None
         super().__init__(folder, model=parts.model, optimizer=optimizers, extra=parts.extra, config=config)
@@ -239,19 +240,30 @@ class Saves:
         self.wait()
         folder = self.open(target.parent, parts)
         folder.hold(parts)
-        stale = _trainers_own_files(target) - set(files or ()) if is_first_rank() else ()
         # The core keeps two kinds of name for itself, and trainers use both.
         if step_name := re.fullmatch(r"step-(0|[1-9]\d*)", target.name):
-            self._pending = _Pending(folder._start(int(step_name[1]), True, None, files))
+            self._save_step(folder, target, int(step_name[1]), files)
         elif target.name.startswith("."):
             visible = target.with_name(f"hidden{target.name}")
             self._pending = _Pending(folder.save_as(visible.name, step, files))
             self.after_commit(lambda: discard(target))
             self.after_commit(lambda: visible.rename(target))
         else:
+            stale = _trainers_own_files(target) - set(files or ()) if is_first_rank() else ()
             self._pending = _Pending(folder.save_as(target.name, step, files))
-        for name in stale:
-            self.after_commit(functools.partial(discard, target / name))
+            for name in stale:
+                self.after_commit(functools.partial(discard, target / name))
+
+    def _save_step(self, folder: _Folder, target: Path, step: int, files: Mapping[str, bytes | str] | None) -> None:
+        """A trainer overwrites whatever has the name. The core replaces only a step of a run that it continues."""
+        old = target.with_name(f"replaced-{target.name}")
+        is_continued = folder.last_restore is not None or step in folder.saved_steps
+        if is_first_rank() and target.exists() and not (is_continued and is_ours(target)):
+            discard(old)
+            target.rename(old)
+        self._pending = _Pending(folder._start(step, True, None, files))
+        folder.saved_steps.add(step)
+        self.after_commit(lambda: discard(old))
 
     @property
     def is_pending(self) -> bool:

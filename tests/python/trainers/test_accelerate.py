@@ -1,3 +1,4 @@
+import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -186,6 +187,24 @@ def test_named_folders_hold_several_models_registered_objects_and_the_files_of_h
     run_ranks(2, save)
     assert [listing(folder / name) for name in "abc"] == [["latest"]] * 3
     assert run_ranks(2, load) == [(4, {"seen": 1 + i}, 1, 5, ["kept"]) for i in range(2)]
+
+
+@pytest.mark.parametrize("name", ["step-5", ".hidden", "plain"])
+def test_a_new_run_overwrites_a_checkpoint_of_any_name(folder, name):
+    def run(attach, step):
+        job = Job(folder, attach, automatic_checkpoint_naming=False)
+        for job.progress.state["step"] in (0, step):
+            job.accelerator.save_state(folder / name)
+        job.progress.state = None
+        job.accelerator.wait_for_everyone()
+        job.accelerator.load_state(folder / name)
+        job.accelerator.free_memory()
+        return job.progress.state["step"]
+
+    for step, attach in enumerate((False, True, True), 1):
+        assert run_ranks(2, run, attach, step) == [step] * 2
+    assert set(os.listdir(folder)) == {name, "logs", ".stillframe"}
+    assert not (folder / name / "model.safetensors").exists()
 
 
 def test_an_evaluator_reads_the_folder_of_a_live_job(folder):
