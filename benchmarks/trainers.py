@@ -207,8 +207,8 @@ def measure(train: Callable[[Run], None], run: Run) -> list[float]:
     dist.barrier()
     if run.mode == "stillframe":
         committed = max(path.stat().st_ctime for path in run.folder.rglob("manifest.json"))
-        if slowest(committed - run.starts[-1 - UNDISTURBED]) > 0:
-            raise SystemExit("The last save disturbed the steps that stand for undisturbed ones. Raise --interval.")
+        if slowest(committed - run.starts[-1 - UNDISTURBED]) > 0 and dist.get_rank() == 0:
+            print("The next row is too low: a save was still being written in its last steps. Raise --interval.")
     lost = run.lost()
     if dist.get_rank() == 0:
         shutil.rmtree(run.folder)

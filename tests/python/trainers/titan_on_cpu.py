@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torchtitan.tools.utils
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 # Before the modules that copy these two names are imported.
 torchtitan.tools.utils.device_type = "cpu"
@@ -80,6 +81,7 @@ def build(config, folder):
     config.training.mixed_precision_param = "float32"
     config.activation_remat = None
     config.debug.seed = 0
+    _clear_sharding_prop_cache()  # It would hand a second trainer in this process the meshes of the first.
     trainer = config.build()
     for module in (module for part in trainer.engine.model_parts for module in part.modules()):
         if isinstance(module, FSDPModule):
