@@ -167,10 +167,12 @@ def torchtitan(run: Run) -> None:
     import titan_on_cpu  # isort: skip  # It must come before the rest of torchtitan.
     import stillframe.torchtitan
     from torchtitan.components.checkpointer import CheckpointManager
+    from torchtitan.config.parallelism import ParallelismConfig
     from torchtitan.models.llama3 import build_model_config
     from torchtitan_recipes.tests.models.llama3 import llama3_debugmodel
 
-    config = llama3_debugmodel(2)
+    # Under FSDP2, gloo makes a step so long that its noise drowns what a save costs.
+    config = llama3_debugmodel(2, parallelism=ParallelismConfig(tensor_parallel_degree=dist.get_world_size()))
     config.training.num_tokens_per_microbatch_per_dp_rank = 8
     if not run.is_small:  # Two layers of Llama 3 1B and a small vocabulary: 1.5 GB with AdamW.
         model = build_model_config("1B", seq_len=2, parallelism=config.parallelism)

@@ -24,6 +24,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from ranks import KILLED, rank, run_alone, run_ranks, wait_until, world_size
 from stillframe import CheckpointError
+from stillframe import _trainers_chores as chores
 from stillframe._runtime import KEEPER
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -280,6 +281,20 @@ def test_a_damaged_or_foreign_checkpoint_is_named(folder):
                 fit(folder, damaged)
 
     run_alone(run)
+
+
+def test_a_note_from_another_folder_deletes_nothing_outside_the_run(folder):
+    def run():
+        fit(folder, max_epochs=1, saving={"filename": "a"})
+        (outside := folder.with_name("outside")).touch()
+        (inside := folder / "inside").touch()
+        proof = folder / "a.ckpt/lightning.pt"
+        for path in (outside, inside):
+            chores.write_down(chores.removal(path), proof, proof.read_bytes())
+        fit(folder, folder / "a.ckpt", max_epochs=1)
+        return outside.exists(), inside.exists()
+
+    assert run_alone(run) == (True, False)
 
 
 def test_what_is_not_supported_is_refused_at_attach(folder):

@@ -167,6 +167,24 @@ def test_code_that_reads_the_checkpoint_finds_it(folder):
     assert run_ranks(2, run) == [["subclass", "callback"] * 2] * 2
 
 
+def test_a_checkpoint_on_sigterm_is_whole_before_it_is_marked_so(folder):
+    def run():
+        def request():
+            # What the Trainer's handler does, three seconds after the signal.
+            (manager,) = (
+                each.jit_manager for each in trainer.callback_handler.callbacks if hasattr(each, "jit_manager")
+            )
+            manager.is_checkpoint_requested = True
+
+        trainer = make(folder, before={2: request}, enable_jit_checkpoint=True)
+        trainer.train()
+
+    run_alone(run)
+    (name,) = listing(folder)
+    files = set(os.listdir(folder / name))
+    assert {"manifest.json", "trainer_state.json"} <= files and "checkpoint-is-incomplete.txt" not in files
+
+
 def test_a_failed_save_raises_on_all_ranks_and_deletes_nothing(folder):
     def spoil():
         wait_until((folder / "checkpoint-3").exists)
