@@ -12,7 +12,7 @@ from stillframe._errors import CheckpointError
 from stillframe._trainers import Parts, Saves, absolute, is_ours, require_version
 from stillframe._trainers_reading import RandomState
 
-require_version("torchtitan", (0, 4), (0, 6))
+require_version("torchtitan", (0, 4), (0, 5))
 
 from torchtitan.components.checkpointer import CheckpointManager as DcpManager  # noqa: E402
 
@@ -59,8 +59,6 @@ class CheckpointManager(DcpManager):  # type: ignore[misc]
         """A YAML file or a dict, for `memory`, `log` and `timeout_seconds`."""
 
     def __init__(self, config: Config, **arguments: Any) -> None:
-        if getattr(config, "model_param_checkpoint_type_map", None) is not None:
-            raise CheckpointError("model_param_checkpoint_type_map is not supported")
         for folder in (arguments.get("base_folder", ""), config.folder):
             absolute(folder)
         self._saves = Saves(config.stillframe)
