@@ -22,7 +22,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from measuring import report, slowest
+from measuring import report_best, slowest
 from torch import nn
 from torch.utils.data import DataLoader
 from workloads import Residual
@@ -236,7 +236,7 @@ def main() -> None:
     if dist.get_rank() == 0:
         shutil.rmtree(folder, ignore_errors=True)
         print(f"torch {torch.__version__}, {dist.get_world_size()} ranks on the CPU, {os.cpu_count()} cores\n")
-        print("| Case | stillframe | Compared with | Its time | Its time ÷ ours |\n| --- | --- | --- | --- | --- |")
+        print("| Case | stillframe | Compared with | Its figure | Its ÷ ours | Other peers |\n" + "| --- " * 6 + "|")
     dist.barrier()
     for name in arguments.trainers:
         train, peers = TRAINERS[name]
@@ -244,8 +244,7 @@ def main() -> None:
             mode: measure(train, Run(folder, mode, arguments.small, arguments.interval, arguments.repeats + 1))
             for mode in ("stillframe", *peers)
         }
-        for mode, peer in peers.items():
-            report(f"{name}: lost per save", lost["stillframe"], peer, lost[mode])
+        report_best(f"{name}: lost per save", lost["stillframe"], {peer: lost[mode] for mode, peer in peers.items()})
     dist.destroy_process_group()
 
 
