@@ -5,6 +5,8 @@ REQUIREMENTS ?= requirements-dev.txt
 JOBS ?= $(shell nproc)
 BIN := $(VENV)/bin
 CPP_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.hpp')
+# Its own pins rule out the transformers that is tested, so requirements-dev.txt lists what it imports.
+INSTALL_TORCHTITAN = $(BIN)/pip install --quiet --no-deps torchtitan==0.4.0
 NATIVE_ONLY := -G Ninja -DSTILLFRAME_PYTHON=OFF -DCMAKE_CXX_COMPILER_LAUNCHER=ccache --log-level=WARNING
 
 # Relative paths let checkouts in different folders share the compiler's cache.
@@ -34,6 +36,7 @@ wheel: $(VENV)/.ready
 test: setup
 	scripts/install-s3-server $(VENV)
 	scripts/install-system-packages e2fsprogs iproute2
+	$(INSTALL_TORCHTITAN)
 	cmake --build $(BUILD) --target stillframe_tests simulate_scale
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel $(JOBS)
 	STILLFRAME_TESTS=$(abspath $(BUILD))/tests/stillframe_tests $(BIN)/pytest -q
@@ -83,7 +86,7 @@ fuzz:
 
 # One rank for each GPU, or else two on the CPU. malloc keeps freed memory, because page faults would
 # otherwise make a step's time vary by more than a save costs.
-TORCHRUN_BENCH = OMP_NUM_THREADS=1 MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=17179869184 $(BIN)/torchrun \
+TORCHRUN_BENCH = OMP_NUM_THREADS=1 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184 $(BIN)/torchrun \
 	--standalone --nproc-per-node $$($(BIN)/python -c 'import torch; print(torch.cuda.device_count() or 2)')
 
 bench: setup
@@ -92,6 +95,7 @@ bench: setup
 	$(TORCHRUN_BENCH) benchmarks/run.py $(ARGS)
 
 bench-trainers: setup
+	$(INSTALL_TORCHTITAN)
 	$(TORCHRUN_BENCH) benchmarks/trainers.py $(ARGS)
 
 bench-scale: setup
@@ -99,6 +103,7 @@ bench-scale: setup
 	$(BUILD)/simulate_scale $(ARGS)
 
 lint: setup
+	$(INSTALL_TORCHTITAN)
 	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check

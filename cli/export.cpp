@@ -1,5 +1,6 @@
 #include <iomanip>
 #include <regex>
+#include <utility>
 
 #include "cli/selection.hpp"
 #include "core/error.hpp"
@@ -22,6 +23,7 @@ Items whole_state(Selection& selection) {
   if (selection.optimizer.empty()) return pointers_to(selection.weights);
   for (Exported& item : selection.weights) {
     item.name = "model." + item.name;
+    if (!item.same_as.empty()) item.same_as = "model." + item.same_as;
     item.keys.insert(item.keys.begin(), {"model"});
   }
   Items items = pointers_to(selection.weights);
@@ -32,11 +34,10 @@ Items whole_state(Selection& selection) {
 void add_shards(const std::string& stem, const std::vector<Exported>& items, uint64_t shard_bytes,
                 std::vector<OutputFile>& files) {
   std::vector<Items> shards(1);
-  std::unordered_map<const Entry*, size_t> shard_of;
   std::vector<std::pair<const Exported*, size_t>> stored;
   uint64_t total = 0;
   for (uint64_t used = 0; const Exported& item : items) {
-    if (!item.holder->is_value() && !shard_of.contains(item.holder)) {
+    if (!item.holder->is_value() && item.same_as.empty()) {
       if (used > 0 && used + item.bytes() > shard_bytes) {
         shards.emplace_back();
         used = 0;
@@ -45,7 +46,7 @@ void add_shards(const std::string& stem, const std::vector<Exported>& items, uin
       total += item.bytes();
       stored.emplace_back(&item, shards.size() - 1);
     }
-    shards[shard_of.try_emplace(item.holder, shards.size() - 1).first->second].push_back(&item);
+    shards.back().push_back(&item);
   }
   const auto name_of = [&](size_t shard) {
     if (shards.size() == 1) return stem + ".safetensors";
@@ -73,10 +74,14 @@ std::vector<OutputFile> folder_files(const Selection& selection, uint64_t shard_
 }
 
 /// What an earlier export left, which a reader would take for a part of this one.
-std::vector<std::string> earlier_weights(const Store& store) {
-  const std::regex weights(R"((model|adapter_model|optimizer)(-\d+-of-\d+)?\.safetensors(\.index\.json)?)");
+std::vector<std::string> earlier_weights(const Store& store, const Selection& selection) {
+  const std::regex weights(R"((\w+)(-\d+-of-\d+)?\.safetensors(\.index\.json)?)");
   std::vector<std::string> names = store.list("");
-  std::erase_if(names, [&](const std::string& name) { return !std::regex_match(name, weights); });
+  std::erase_if(names, [&](const std::string& name) {
+    std::smatch parts;
+    return !std::regex_match(name, parts, weights) ||
+           (parts[1] != selection.stem && (parts[1] != "optimizer" || selection.optimizer.empty()));
+  });
   return names;
 }
 
@@ -89,6 +94,10 @@ void publish(Checkpoint& checkpoint, Store& store, const std::vector<OutputFile>
   for (const OutputFile& file : files) total += file.bytes();
   Progress progress("exporting", total);
   store.make_folder("");
+  // Objects are replaced one by one, and old and new shards together would load.
+  if (!store.renames() && files.size() > 1) {
+    for (const std::string& name : std::exchange(stale, {})) store.remove(name);
+  }
   try {
     for (const OutputFile& file : files) file.write(checkpoint, store, draft_of(file), progress);
     for (const OutputFile& file : files) {
@@ -141,7 +150,7 @@ int run_export(const Arguments& arguments) {
   } else {
     files.push_back((ends_in("safetensors") ? safetensors_file : torch_file)(name, whole_state(selection)));
   }
-  std::vector<std::string> in_the_way = to_folder ? earlier_weights(*store) : std::vector<std::string>();
+  std::vector<std::string> in_the_way = to_folder ? earlier_weights(*store, selection) : std::vector<std::string>();
   for (const OutputFile& file : files) {
     if (store->status(file.name())) in_the_way.push_back(file.name());
   }

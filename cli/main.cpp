@@ -57,7 +57,8 @@ void add_export_options(CLI::App* command, Arguments& arguments) {
       ->transform(CLI::Transformer(short_names, CLI::ignore_case).description(""));
   command->add_flag("--optimizer", arguments.optimizer, "Also export the optimizer's state");
   command->add_option("--part", arguments.part, "What to export in place of 'model', such as 'ema' or 'model.policy'");
-  command->add_flag("--all-weights", arguments.all_weights, "For a PEFT model, every weight and not just the adapter");
+  command->add_flag("--all-weights", arguments.all_weights,
+                    "The weights as they are saved, and not just a PEFT model's adapter");
   command->add_option("--shard-size", arguments.shard_bytes, "The most that a shard holds (default: 5GB)")
       ->transform(CLI::AsSizeValue(true).description(""));
   command->add_flag("--force", arguments.force, "Replace an earlier export");

@@ -19,6 +19,8 @@ struct Exported {
   const Entry* holder = nullptr;
   std::string dtype;
   int64_t item_bytes = 1;
+  /// For safetensors, which has no ties: the name that stands for this one, if it gets no bytes of its own.
+  std::string same_as;
   /// Only for a value.
   std::string pickle;
 

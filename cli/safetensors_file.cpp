@@ -10,15 +10,14 @@ namespace stillframe {
 OutputFile safetensors_file(std::string name, const std::vector<const Exported*>& items) {
   nlohmann::json metadata{{"format", "pt"}};
   std::vector<const Exported*> tensors;
-  std::unordered_map<const Entry*, const Exported*> first_names;
   for (const Exported* item : items) {
     if (item->name == "__metadata__") throw Error("safetensors cannot hold an entry that is named __metadata__");
     if (item->holder->is_value()) {
       metadata.emplace(item->name, dump_json(value_as_json(Pickle(item->pickle).root())));
-    } else if (const auto [first, added] = first_names.emplace(item->holder, item); added) {
+    } else if (item->same_as.empty()) {
       tensors.push_back(item);
     } else {
-      metadata.emplace(item->name, first->second->name);  // As safetensors' own save_model records a tie.
+      metadata.emplace(item->name, item->same_as);  // As safetensors' own save_model records a tie.
     }
   }
   // The format allows no gaps, so this order is what keeps every tensor aligned.

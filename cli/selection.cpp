@@ -1,5 +1,7 @@
 #include "cli/selection.hpp"
 
+#include <utility>
+
 #include "cli/elements.hpp"
 #include "core/dtype.hpp"
 #include "storage/json_file.hpp"
@@ -44,8 +46,26 @@ std::vector<Exported> entries_below(const Catalog& catalog, const std::string& p
               parts.empty() ? "" : ". --part can choose from " + format_list({parts.begin(), parts.end()}));
 }
 
+[[noreturn]] void refuse(const std::string& reason) {
+  throw Error("the model cannot be exported as a whole: ", reason,
+              ". --all-weights exports its shared weights as they are");
+}
+
+// Where the reader ties only the names in `retied` by itself, every other name needs the bytes.
+void mark_ties(std::vector<Exported>& items, const std::optional<std::set<std::string>>& retied) {
+  std::unordered_map<const Entry*, const Exported*> stored;
+  const auto may_go = [&](const Exported& item) { return !retied || retied->contains(item.name); };
+  for (const Exported& item : items) {
+    if (!may_go(item)) stored.emplace(item.holder, &item);
+  }
+  for (Exported& item : items) {
+    const Exported* first = stored.emplace(item.holder, &item).first->second;
+    if (may_go(item) && first != &item) item.same_as = first->name;
+  }
+}
+
 void follow_recipe(const nlohmann::json& recipe, Selection& selection) {
-  if (recipe.contains("refusal")) throw Error(recipe["refusal"].get<std::string>(), ", or pass --all-weights");
+  if (recipe.contains("refusal")) refuse(recipe["refusal"].get<std::string>());
   selection.stem = recipe.at("stem");
   recipe.at("files").get_to(selection.companions);
   const auto escapes = [](const auto& file) { return !is_plain_name(file.first) || !file.first.ends_with(".json"); };
@@ -53,6 +73,14 @@ void follow_recipe(const nlohmann::json& recipe, Selection& selection) {
     throw Damage(kRecipeName, " points outside its folder");
   if (!recipe.contains("names")) return;
   const nlohmann::json& names = recipe["names"];
+  const std::string mark = "." + recipe.at("adapter").get<std::string>() + ".";
+  const auto is_stray = [&](const Exported& item) {
+    return !names.contains(item.name) && (item.name + ".").find(mark) != std::string::npos;
+  };
+  const auto listed =
+      std::ranges::count_if(selection.weights, [&](const Exported& item) { return names.contains(item.name); });
+  if (std::cmp_not_equal(listed, names.size()) || std::ranges::any_of(selection.weights, is_stray))
+    refuse("its adapter is in several pipeline stages, or changed after the Checkpointer was constructed");
   std::erase_if(selection.weights, [&](const Exported& item) { return !names.contains(item.name); });
   for (Exported& item : selection.weights) {
     item.name = names[item.name];
@@ -114,8 +142,10 @@ Selection select_for_export(Checkpoint& checkpoint, const Arguments& arguments) 
   try {
     const auto recipes = parse_json(checkpoint.attachment(kRecipeName).value_or("{}"), checkpoint.locate(kRecipeName));
     const auto recipe = recipes.find(part);
-    if (recipe != recipes.end() && !(arguments.all_weights && recipe->value("stem", "") != "model"))
-      follow_recipe(*recipe, selection);
+    const bool follows = recipe != recipes.end() && (!arguments.all_weights || recipe->value("stem", "") == "model");
+    if (follows) follow_recipe(*recipe, selection);
+    mark_ties(selection.weights,
+              follows ? std::optional(recipe->at("tied").get<std::set<std::string>>()) : std::nullopt);
     record_dtype(selection);
   } catch (const nlohmann::json::exception&) {
     throw Damage(checkpoint.locate(kRecipeName), " is malformed");

@@ -15,6 +15,7 @@
 namespace stillframe {
 namespace {
 
+constexpr std::string_view kShardIndexSuffix = ".index.json";
 constexpr size_t kMaxOpenFiles = 64;
 constexpr uint64_t kMaxDcpMetadataBytes = 2 * kGiB;
 constexpr uint64_t kLargestItemBytes = 16;
@@ -45,9 +46,15 @@ struct Checkpoint::Window {
   std::vector<const Read*> reads;
 };
 
-std::unique_ptr<Checkpoint> open_checkpoint(const std::string& location, Seat seat) {
-  const std::shared_ptr<const Store> store = open_store(location);
-  return std::make_unique<Checkpoint>(store, newest_folder(*store), seat);
+std::unique_ptr<Checkpoint> open_checkpoint(const std::string& location) {
+  const auto store = open_store(location);
+  return open_checkpoint_at(store->locate(newest_folder(*store)));
+}
+
+std::unique_ptr<Checkpoint> open_checkpoint_at(const std::string& location, Seat seat) {
+  if (!location.ends_with(kShardIndexSuffix)) return std::make_unique<Checkpoint>(open_store(location), "", seat);
+  const size_t name = location.rfind('/') + 1;
+  return std::make_unique<Checkpoint>(open_store(name == 0 ? "." : location.substr(0, name)), location.substr(name));
 }
 
 Checkpoint::Checkpoint(std::shared_ptr<const Store> store, std::string path, Seat seat)
@@ -63,7 +70,7 @@ Checkpoint::Checkpoint(std::shared_ptr<const Store> store, std::string path, Sea
 }
 
 void Checkpoint::open_foreign() {
-  const std::vector<std::string> names = store_->list(path_);
+  const auto names = path_.ends_with(kShardIndexSuffix) ? std::vector{std::exchange(path_, "")} : store_->list(path_);
   // A lost manifest must not turn our checkpoint into DCP's, which would be read without hashes.
   if (std::ranges::any_of(names, is_rank_file)) throw Damage(locate(kManifestName), " is missing");
   if (std::ranges::count(names, kDcpMetadataName) == 0) {

@@ -25,7 +25,8 @@ class Checkpoint : Immovable {
  public:
   enum class Format : uint8_t { stillframe, dcp, safetensors, torch };
 
-  /// `path` is a folder, or a file of weights. A reader whose seat is of the world size that saved it
+  /// `path` is a folder, a file of weights, or an index of shards in the store's root.
+  /// A reader whose seat is of the world size that saved it
   /// starts with only its own part. The others' are read if it asks for something that it did not hold.
   Checkpoint(std::shared_ptr<const Store> store, std::string path, Seat seat = {});
 
@@ -88,6 +89,8 @@ class Checkpoint : Immovable {
 };
 
 /// The checkpoint at a location, or the newest one in it if that is a run's folder.
-std::unique_ptr<Checkpoint> open_checkpoint(const std::string& location, Seat seat = {});
+std::unique_ptr<Checkpoint> open_checkpoint(const std::string& location);
+/// The checkpoint at exactly this location.
+std::unique_ptr<Checkpoint> open_checkpoint_at(const std::string& location, Seat seat = {});
 
 }  // namespace stillframe

@@ -31,12 +31,12 @@ S3Url parse_url(const std::string& url) {
   return parsed;
 }
 
+}  // namespace
+
 std::string variable(const char* name) {
   const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
   return value == nullptr ? "" : value;
 }
-
-}  // namespace
 
 bool is_url(std::string_view location) {
   const size_t end = location.find("://");

@@ -5,6 +5,9 @@
 /// A location is what a user types: a path, or s3://bucket/prefix.
 namespace stillframe {
 
+/// From the environment; empty if it is not set.
+std::string variable(const char* name);
+
 bool is_url(std::string_view location);
 /// The one spelling of a location, whatever the working directory. Throws for an unsupported URL.
 std::string canonical_location(const std::string& location);

@@ -78,21 +78,26 @@ Commit Publisher::place_in_history(const SaveInfo& save) {
 void Publisher::replace(const Manifest& manifest, const std::string& target) {
   const std::string id = manifest.commit.save_id();
   const std::string staging = pending_folder(id);
-  const std::vector<std::string> staged = store_->list(staging);
-  const auto move_in = [&](const auto& wanted) {
-    for (const std::string& name : staged) {
-      if (wanted(name)) store_->rename(join(staging, name), join(target, name));
-    }
-    store_->sync_folder(target);
-  };
-  move_in(is_rank_file);
+  point_at(*store_, id, target);
+  for (const std::string& name : store_->renames() ? store_->list(staging) : std::vector<std::string>()) {
+    if (is_rank_file(name)) store_->rename(join(staging, name), join(target, name));
+  }
+  store_->sync_folder(target);
   store_->write_atomically(join(target, kManifestName), render_manifest(manifest));
-  move_in([&](const std::string& name) { return manifest.files.contains(name); });
+  move_in_companions(manifest, target);
   remove_replaced_files(manifest, target);
   // Without its first receipt it is never committed again, and the others can wait.
   store_->remove(join(staging, receipt_name(0)));
   store_->sync_folder(staging);
   to_discard_.push_back(id);
+}
+
+void Publisher::move_in_companions(const Manifest& manifest, const std::string& target) {
+  for (const auto& [name, hash] : manifest.files) {
+    const std::string staged = join(pending_folder(manifest.commit.save_id()), name);
+    if (store_->status(staged)) store_->rename(staged, join(target, name));
+  }
+  store_->sync_folder(target);
 }
 
 void Publisher::remove_replaced_files(const Manifest& manifest, const std::string& target) {
@@ -139,10 +144,13 @@ std::string Publisher::set_aside(int64_t step) {
   return name;
 }
 
-bool Publisher::is_committed(const std::string& save_id, const std::string& folder) const {
+bool Publisher::finish_if_committed(const std::string& save_id, const std::string& folder) {
   if (!store_->status(join(folder, kManifestName))) return false;
   try {
-    return read_manifest(*store_, folder).commit.save_id() == save_id;
+    const Manifest manifest = read_manifest(*store_, folder);
+    if (manifest.commit.save_id() != save_id) return false;
+    move_in_companions(manifest, folder);
+    return true;
   } catch (const Damage&) {
     return true;  // When in doubt, nothing is deleted.
   }
@@ -165,7 +173,7 @@ void Publisher::discard(const std::string& save_id) {
   const std::vector<std::string> names = store_->list(staging);
   for (const std::string& name : names) {
     const auto folder = pointed_at(name);
-    if (!folder || !(folder->empty() || is_plain_name(*folder)) || is_committed(save_id, *folder)) continue;
+    if (!folder || !(folder->empty() || is_plain_name(*folder)) || finish_if_committed(save_id, *folder)) continue;
     if (std::ranges::count(names, kRetiredMarker) > 0) remove_companions(*folder);
     store_->remove_prefixed(*folder, save_id + "-");
   }

@@ -41,7 +41,9 @@ class Publisher {
   void replace(const Manifest& manifest, const std::string& target);
   void remove_replaced_files(const Manifest& manifest, const std::string& target);
   void withdraw(const Commit& commit);
-  bool is_committed(const std::string& save_id, const std::string& folder) const;
+  void move_in_companions(const Manifest& manifest, const std::string& target);
+  /// Whether the folder's manifest is this save's. A commit may have failed after it wrote that.
+  bool finish_if_committed(const std::string& save_id, const std::string& folder);
   void remove_companions(const std::string& folder);
   void move_to_trash(const std::string& path);
 

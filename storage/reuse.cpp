@@ -14,6 +14,12 @@ namespace {
 constexpr size_t kCandidates = 3;
 constexpr size_t kHashThreads = 4;
 
+struct Stored {
+  std::string path;
+  const DataFile* file = nullptr;
+  uint64_t identity = 0;
+};
+
 }  // namespace
 
 HashedFile::HashedFile(Bytes bytes) : bytes_(bytes), hashes_(round_up(bytes.size(), kBlockBytes) / kBlockBytes) {}
@@ -59,20 +65,40 @@ bool Reuse::share(HashedFile& content, const std::string& path, bool likely) {
     return false;
   if (!candidates_) candidates_ = save_.in_history() ? earlier_steps() : earlier_named();
 
-  std::vector<std::pair<std::string, uint64_t>> copies;
-  uint64_t neighbours_copy = 0;
+  std::vector<Stored> copies;
+  std::optional<uint64_t> neighbours_copy;
   for (const Earlier& earlier : *candidates_) {
     const auto file = std::ranges::find_if(earlier.files, [&](const DataFile& one) { return content.equals(one); });
     if (file == earlier.files.end()) continue;
     const std::string source = join(earlier.folder, file->name);
     const auto status = store_->status(source);
     if (!status || status->bytes != file->bytes) continue;
-    copies.emplace_back(source, status->identity);
-    if (earlier.neighbour) neighbours_copy = status->identity;
+    // A server's copy inherits its source's damage, so there it is the sources that alternate.
+    copies.push_back({source, &*file, status->identity != 0 ? status->identity : std::hash<std::string>()(source)});
+    if (earlier.neighbour) neighbours_copy = copies.back().identity;
   }
-  return std::ranges::any_of(copies, [&](const auto& copy) {
-    return (neighbours_copy == 0 || copy.second != neighbours_copy) && store_->share(copy.first, path);
+  // With no second copy to fall back on, damage must not be handed on for ever.
+  return std::ranges::any_of(copies, [&](const Stored& copy) {
+    return (neighbours_copy ? copy.identity != neighbours_copy : is_whole(copy.path, *copy.file)) &&
+           store_->share(copy.path, path);
   });
+}
+
+bool Reuse::is_whole(const std::string& path, const DataFile& file) const {
+  const Pace pace = store_->pace();
+  std::vector<Scratch> scratch(pace.threads);
+  try {
+    const auto reader = store_->open(path, FileKind::checkpoint);
+    run_in_parallel(round_up(file.bytes, pace.read_bytes) / pace.read_bytes, pace.threads,
+                    [&](size_t i, size_t worker) {
+                      const uint64_t at = i * pace.read_bytes;
+                      const Bytes data = reader->read(at, std::min(pace.read_bytes, file.bytes - at), scratch[worker]);
+                      if (!wrong_blocks(file, at, data).empty()) throw Damage(path);
+                    });
+  } catch (const Error&) {
+    return false;
+  }
+  return true;
 }
 
 std::vector<Reuse::Earlier> Reuse::earlier_steps() {

@@ -48,6 +48,7 @@ class Reuse {
     bool neighbour = false;
   };
 
+  bool is_whole(const std::string& path, const DataFile& file) const;
   std::vector<Earlier> earlier_steps();
   std::vector<Earlier> earlier_named() const;
   std::vector<DataFile> files_of(const Earlier& earlier) const;

@@ -104,7 +104,8 @@ std::vector<std::pair<std::string, Manifest>> named_checkpoints(const Store& sto
   const std::vector<std::string> names = store.list("");
   if (std::ranges::count(names, kControlFolder) == 0) return found;
   for (const std::string& name : names) {
-    if (step_of(name) || is_set_aside(name) || name.starts_with('.') || !store.status(join(name, kManifestName))) continue;
+    if (step_of(name) || is_set_aside(name) || name.starts_with('.') || !store.status(join(name, kManifestName)))
+      continue;
     try {
       found.emplace_back(name, read_manifest(store, name));
     } catch (const Damage&) {
@@ -117,7 +118,8 @@ std::vector<std::pair<std::string, Manifest>> named_checkpoints(const Store& sto
 
 std::string newest_folder(const Store& store) {
   if (store.status(kManifestName)) return "";
-  const Survey survey = Surveyor(store).survey();
+  Survey survey = Surveyor(store).survey();
+  std::erase_if(survey.unreadable, [](const Unreadable& folder) { return !folder.ours; });
   const auto commit = newest(survey.history);
   if (!survey.unreadable.empty() && (!commit || survey.unreadable.back().step > commit->step))
     return step_folder(survey.unreadable.back().step);

@@ -19,7 +19,7 @@ namespace {
 
 constexpr int kHelperWaitMs = 120'000;
 
-// A presigned URL is botocore's public way to say which endpoint and addressing style it would use.
+// It lets botocore address a request, which settles the endpoint and the style, and stops it there.
 constexpr const char* kHelper = R"(
 import json, sys, time
 try:
@@ -32,7 +32,13 @@ try:
     keys = source.get_frozen_credentials()
     expiry = getattr(source, "_expiry_time", None)
     client = session.create_client("s3", region_name=sys.argv[2] or None)
-    url = client.generate_presigned_url("head_bucket", {"Bucket": sys.argv[1]})
+    class Addressed(BaseException): pass
+    def stop(request, **_): raise Addressed(request.url)
+    client.meta.events.register("before-sign.s3", stop)
+    try:
+        client.head_bucket(Bucket=sys.argv[1])
+    except Addressed as found:
+        url = found.args[0]
     answer = {
         "url": url.partition("?")[0].rstrip("/"),
         "region": client.meta.region_name.replace("aws-global", "us-east-1"),

@@ -11,7 +11,6 @@ namespace stillframe {
 namespace {
 
 constexpr uint64_t kMaxParts = 10'000;
-constexpr uint64_t kCopyPartBytes = 256 * kMiB;
 
 /// An answer's XML. One that is cut short or foreign must not pass for an empty listing.
 class Answer : Immovable {
@@ -39,13 +38,11 @@ void turn_page(S3Request& request, const std::string& name, const std::string& t
     throw IoError("the server's listing of ", where, " does not advance");
 }
 
-uint64_t fewest_part_bytes(uint64_t object_bytes) { return round_up((object_bytes / kMaxParts) + 1, kMiB); }
-
 }  // namespace
 
 uint64_t s3_part_bytes(uint64_t object_bytes) {
   const uint64_t busy = std::clamp(round_up(object_bytes / (2 * kS3Connections), kMiB), 8 * kMiB, 32 * kMiB);
-  return std::max(busy, fewest_part_bytes(object_bytes));
+  return std::max(busy, round_up((object_bytes / kMaxParts) + 1, kMiB));
 }
 
 S3Response S3Bucket::call(const S3Request& request, std::string_view action, int64_t expected) const {
@@ -88,20 +85,9 @@ std::vector<std::string> S3Bucket::keys(const std::string& prefix, bool folded) 
   return found;
 }
 
+// There is no copy in parts, since libcurl before 8.10 signs the two headers of that in the wrong order.
 bool S3Bucket::copy(const std::string& from, const std::string& to) const {
-  const auto status = head(from);
-  if (!status) return false;
-  const std::string source = "x-amz-copy-source: /" + encode_key(name_ + "/" + from);
-  const uint64_t part_bytes = std::max(kCopyPartBytes, fewest_part_bytes(status->bytes));
-  if (status->bytes <= part_bytes) return call({"PUT", to, {}, {source}}, "copy to", 404).succeeded();
-  Upload upload(*this, to, status->bytes, part_bytes);
-  run_in_parallel(round_up(status->bytes, part_bytes) / part_bytes, kS3Connections, [&](size_t part, size_t) {
-    const uint64_t offset = part * part_bytes;
-    const uint64_t last = std::min(offset + part_bytes, status->bytes) - 1;
-    upload.put(offset, {.headers = {source, concat("x-amz-copy-source-range: bytes=", offset, "-", last)}});
-  });
-  upload.complete();
-  return true;
+  return call({"PUT", to, {}, {"x-amz-copy-source: /" + encode_key(name_ + "/" + from)}}, "copy to", 404).succeeded();
 }
 
 // One request a key: S3 does not bill them, and a batch would need a checksum that stores disagree on.
@@ -143,14 +129,11 @@ S3Bucket::Upload::~Upload() {
   }
 }
 
-void S3Bucket::Upload::put(uint64_t offset, S3Request request) {
+void S3Bucket::Upload::put(uint64_t offset, Bytes content) {
   const uint64_t part = offset / part_bytes_;
-  request.method = "PUT";
-  request.key = key_;
-  request.query = {{"partNumber", std::to_string(part + 1)}, {"uploadId", id_}};
-  const S3Response response = bucket_->call(request, "write");
   etags_.at(part) =
-      request.body.empty() ? Answer(response, "CopyPart", bucket_->url(key_)).text("ETag") : response.etag;
+      bucket_->call({"PUT", key_, {{"partNumber", std::to_string(part + 1)}, {"uploadId", id_}}, {}, content}, "write")
+          .etag;
 }
 
 void S3Bucket::Upload::complete() {

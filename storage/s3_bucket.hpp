@@ -21,7 +21,7 @@ class S3Bucket {
   S3Response get(const S3Request& request) const;
   /// The keys that start with `prefix`. With `folded`, those with another slash are cut after it.
   std::vector<std::string> keys(const std::string& prefix, bool folded) const;
-  /// False if there is no such object.
+  /// For up to 5 GB. False if there is no such object.
   bool copy(const std::string& from, const std::string& to) const;
   void remove(const std::vector<std::string>& keys) const;
   /// Unfinished uploads are billed until then.
@@ -33,8 +33,7 @@ class S3Bucket {
     Upload(const S3Bucket& bucket, std::string key, uint64_t bytes, uint64_t part_bytes);
     ~Upload();
 
-    /// Sends the part at `offset`: the request's body, or what its headers name.
-    void put(uint64_t offset, S3Request request);
+    void put(uint64_t offset, Bytes content);
     void complete();
 
    private:

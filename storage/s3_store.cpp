@@ -48,7 +48,7 @@ class S3Writer final : public Writer {
       const Bytes rest = content.subspan(i * part_bytes_);
       const Bytes part = rest.first(std::min(part_bytes_, rest.size()));
       on_part(i * part_bytes_, part);
-      if (upload_) return upload_->put(start + (i * part_bytes_), {.body = part});
+      if (upload_) return upload_->put(start + (i * part_bytes_), part);
       bucket_->call({"PUT", key_, {}, {}, part}, "write");
     });
   }
@@ -122,16 +122,18 @@ bool S3Store::share(const std::string& from, const std::string& to) {
   try {
     return bucket_->copy(key_of(from), key_of(to));
   } catch (const IoError&) {
-    return false;  // The source may be archived or half deleted. A write reports any lasting fault.
+    return false;  // The source may be archived or too large. A write reports any lasting fault.
   }
 }
 
 void S3Store::rename(const std::string& from, const std::string& to) {
-  if (bucket_->copy(key_of(from), key_of(to))) return bucket_->remove({key_of(from)});
-  const std::vector<std::string> keys = bucket_->keys(inside(from), false);
+  const auto move = [&](const std::string& rest) {
+    if (!share(from + rest, to + rest)) relay(*this, from + rest, to + rest);
+  };
+  std::vector<std::string> keys{key_of(from)};
+  if (!status(from)) keys = bucket_->keys(inside(from), false);
   if (keys.empty()) throw IoError("cannot move ", locate(from), ": it is missing");
-  run_in_parallel(keys.size(), kS3Connections,
-                  [&](size_t i, size_t) { bucket_->copy(keys[i], inside(to) + keys[i].substr(inside(from).size())); });
+  run_in_parallel(keys.size(), kS3Connections, [&](size_t i, size_t) { move(keys[i].substr(key_of(from).size())); });
   bucket_->remove(keys);
 }
 

@@ -55,6 +55,15 @@ void Store::write_atomically(const std::string& path, Bytes content) {
   rename(path + ".partial", path);
 }
 
+void relay(Store& store, const std::string& from, const std::string& to) {
+  const auto reader = store.open(from, FileKind::checkpoint);
+  const auto writer = store.create(to, reader->size());
+  Scratch scratch;
+  for (uint64_t at = 0; at < reader->size(); at += writer->unit())
+    writer->append(reader->read(at, writer->unit(), scratch), [](uint64_t, Bytes) {});
+  writer->finish();
+}
+
 std::string join(std::string_view folder, std::string_view name) {
   return folder.empty() ? std::string(name) : std::string(folder).append("/").append(name);
 }

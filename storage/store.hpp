@@ -129,6 +129,9 @@ class Store : Immovable {
 void check_limit(uint64_t bytes, uint64_t limit, const std::string& where);
 std::string read_all(const Reader& reader, uint64_t limit, const std::string& where);
 
+/// Copies a file through this process, a part at a time.
+void relay(Store& store, const std::string& from, const std::string& to);
+
 /// "folder/name", where an empty folder is the root.
 std::string join(std::string_view folder, std::string_view name);
 /// Whether a name from a file stays inside the folder that it is looked up in.

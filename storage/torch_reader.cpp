@@ -12,6 +12,9 @@ namespace {
 
 using Kind = Pickled::Kind;
 
+// Each tensor's name repeats those of its containers, so long ones would let a small file fill the memory.
+constexpr size_t kMaxNameBytes = 2048;
+
 class TensorFinder {
  public:
   explicit TensorFinder(const Reader& file) : zip_(file, 0, file.size()) {}
@@ -30,6 +33,7 @@ class TensorFinder {
       if (child.items.empty()) return;
       Entry inner = at;
       append_key(inner, key);
+      if (inner.name.size() > kMaxNameBytes) throw Error("it has a name of over ", kMaxNameBytes, " bytes");
       visit(child, inner);
     };
     if (const auto tensor = as_tensor(node)) {
@@ -81,12 +85,16 @@ class TensorFinder {
 
 std::optional<PickledTensor> as_tensor(const Pickled& node) {
   if (node.kind != Kind::call) return std::nullopt;
-  const std::string_view function = node.global_name();
-  const Pickled& arguments = node.at(Pickled::kArguments);
+  // A tensor with attributes is rebuilt through a call that names the real function and its arguments.
+  const bool indirect = node.global_name() == "_rebuild_from_type_v2";
+  const std::string_view function = (indirect ? node.at(Pickled::kArguments).at(0) : node).global_name();
+  const Pickled& arguments = indirect ? node.at(Pickled::kArguments).at(2) : node.at(Pickled::kArguments);
   if (function.starts_with("_rebuild_parameter")) return as_tensor(arguments.at(0));
   const bool names_dtype = function == "_rebuild_tensor_v3";
-  if (!names_dtype && function != "_rebuild_tensor_v2") return std::nullopt;
-  const Pickled& flags = *arguments.items.back();
+  if (!function.starts_with("_rebuild_")) return std::nullopt;
+  if (!names_dtype && function != "_rebuild_tensor_v2")
+    throw Error("it holds a sparse, quantized, distributed or other special tensor (", function, ")");
+  const Pickled& flags = arguments.at(arguments.items.size() - 1);
   if (flags.find("conj") != nullptr || flags.find("neg") != nullptr)
     throw Error("it holds a lazily conjugated or negated tensor. Save it after resolve_conj() and resolve_neg()");
   const Pickled& storage = arguments.at(0).at(0);

@@ -36,7 +36,7 @@ std::vector<std::string> choose_files(const Store& store, const std::string& fol
     if (std::ranges::count(names, name) > 0) return open(name);
   }
   std::ranges::sort(names);
-  for (const char* ending : {".safetensors.index.json", ".safetensors", ".pt", ".pth"}) {
+  for (const char* ending : {".index.json", ".safetensors", ".pt", ".pth"}) {
     std::vector<std::string> matches;
     std::ranges::copy_if(names, std::back_inserter(matches), [&](const auto& name) { return name.ends_with(ending); });
     if (matches.size() == 1) return open(matches[0]);

@@ -119,9 +119,12 @@ void bind_reading(py::module_& module) {
   py::class_<Checkpoint, std::shared_ptr<Checkpoint>>(module, "Checkpoint")
       .def(py::init([](const std::string& path, int rank, size_t world_size) -> std::shared_ptr<Checkpoint> {
         const py::gil_scoped_release released;
-        return open_checkpoint(path, {rank, world_size});
+        return open_checkpoint_at(path, {rank, world_size});
       }))
       .def_property_readonly("rank", &Checkpoint::rank)
+      .def_property_readonly(
+          "save_id",
+          [](const Checkpoint& self) { return lenient_text(self.manifest().value_or(Manifest()).commit.save_id()); })
       .def_property_readonly("format", &Checkpoint::format_name)
       .def_property_readonly("step",
                              [](const Checkpoint& self) { return self.manifest().value_or(Manifest()).commit.step; })
@@ -141,6 +144,9 @@ void bind_reading(py::module_& module) {
       "committed_steps", [](const std::string& folder) { return Surveyor(*open_store(folder)).survey().steps(); },
       WithoutGil());
   module.def("exists", [](const std::string& folder) { return !open_store(folder)->list("").empty(); }, WithoutGil());
+  module.def("newest_folder", [](const std::string& location) {
+    return py::bytes((py::gil_scoped_release(), newest_folder(*open_store(location))));
+  });
   module.def("is_url", &is_url);
   module.def("canonical_location", [](const std::string& location) { return py::bytes(canonical_location(location)); });
   module.def("set_helper_python", &set_helper_python);

@@ -1,5 +1,7 @@
 """Checkpoints for distributed PyTorch that do not stop training."""
 
+import importlib
+
 from stillframe import _build  # noqa: F401  # It loads and checks the torch that the native module needs.
 from stillframe._checkpointer import Checkpointer
 from stillframe._dcp import async_save, load, save
@@ -37,3 +39,10 @@ __all__ = [
     "set_optimizer_state_dict",
     "set_state_dict",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """Each integration imports its trainer, so it is loaded only when it is first used."""
+    if name in ("accelerate", "lightning", "torchtitan", "transformers"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

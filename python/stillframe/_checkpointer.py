@@ -21,6 +21,7 @@ from stillframe._handle import SaveHandle
 from stillframe._job_state import JobState, Objects, Redistribute
 from stillframe._layouts import Layouts
 from stillframe._load import Load
+from stillframe._recipes import export_recipes
 from stillframe._restore import Restoration, RestoreReport
 from stillframe._runtime import (
     KEEPER,
@@ -33,8 +34,8 @@ from stillframe._runtime import (
     paused_collection,
     together,
 )
+from stillframe._source import find_checkpoint
 from stillframe._weights import fill_weights
-from stillframe.adapters import huggingface
 from stillframe.adapters.loaders import WorkerShield
 
 _MAX_FILE_BYTES = 64 * 2**20
@@ -108,7 +109,7 @@ class Checkpointer:
             self._describer = _native.Describer(self._runtime.native_device)
             state = self._job_state()
             growth = (held.adapter.expected_state() for optimizer in state.optimizers for held in optimizer.held)
-            self._recipes = huggingface.export_recipes(state.models)
+            self._recipes = export_recipes(state.models)
             return state, self._describe(state, trial=True), max(growth, default=0)
 
         with paused_collection():
@@ -237,9 +238,7 @@ class Checkpointer:
                         self._objects, initial, self._peers, self._runtime, session.crew, strict=strict, cast=cast
                     )
             else:
-                self.last_restore = restoration.explicit(
-                    together(self._peers, "finding the source", lambda: self._path_of(source))
-                )
+                self.last_restore = restoration.explicit(find_checkpoint(self._peers, lambda: self._path_of(source)))
         return self.last_restore.step if self.last_restore else 0
 
     def _path_of(self, source: int | PathLike) -> bytes:

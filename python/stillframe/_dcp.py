@@ -19,7 +19,7 @@ from stillframe._optimizer_dict import OptimizerStateDict
 from stillframe._pieces import is_tensor
 from stillframe._restore import run_load
 from stillframe._runtime import KEEPER, PathLike, device_of, location_of, meet_peers, paused_collection, together
-from stillframe._source import CheckpointSource
+from stillframe._source import CheckpointSource, find_checkpoint
 from stillframe.adapters.loaders import as_stateful
 
 
@@ -225,8 +225,9 @@ def load(
     workers = _workers()
     peers = meet_peers(process_group, workers.runtime.config.timeout_seconds, alone=no_dist)
 
+    folder = find_checkpoint(peers, lambda: _folder(checkpoint_id, storage_reader, planner))
+
     def plan() -> Load:
-        folder = _folder(checkpoint_id, storage_reader, planner)
         source = CheckpointSource.open(folder, peers, workers.runtime, workers.crew)
         planned = Load(
             source, Layouts(), workers.runtime.device, not getattr(planner, "allow_partial_load", False), cast

@@ -25,6 +25,7 @@ class Findings:
     missing: list[str] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
     conflicts: list[str] = field(default_factory=list)
+    saves: dict[str, str] = field(default_factory=dict)
 
     def to_json(self) -> str:
         return json.dumps(vars(self))
@@ -34,6 +35,9 @@ class Findings:
         """An entry of a shared source is unexpected only if no rank wants it: pipeline stages each want their own."""
         every = [Findings(**json.loads(report)) for report in reports]
         unwanted = Counter(name for findings in every for name in dict.fromkeys(findings.unexpected))
+        saves: dict[str, str] = {}
+        if any(saves.setdefault(place, save) != save for findings in every for place, save in findings.saves.items()):
+            every[0].conflicts.append("the ranks found different saves there, so it is being replaced")
         return Findings(
             list(dict.fromkeys(name for findings in every for name in findings.missing)),
             [name for name, ranks in unwanted.items() if ranks == len(every) or not shared_source],
@@ -56,7 +60,7 @@ class Load:
         self.source, self.layouts, self.device, self.strict, self.cast = source, layouts, device, strict, cast
         self._reused: set[int] = set()
         self._fresh: dict[str, torch.Tensor] = {}
-        self.findings = Findings()
+        self.findings = Findings(saves=dict(source.saves))
         self.claimed: set[str] = set()
         self.untouched: list[str] = []
         # Before the tensors are filled, and after.

@@ -2,8 +2,9 @@
 
 import bisect
 import functools
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -11,9 +12,16 @@ import torch
 from stillframe import _native, _values
 from stillframe._description import RESERVED, Path
 from stillframe._pieces import Region
-from stillframe._runtime import Runtime
+from stillframe._runtime import Runtime, together
 
 NamedPiece = tuple[str, torch.Tensor, Region | None]
+
+
+def find_checkpoint(peers: _native.Peers, location: Callable[[], bytes]) -> bytes:
+    """In a run's folder, rank 0 picks the newest for all: one may be committed while the ranks look."""
+    own = together(peers, "finding the checkpoint", location)
+    folder = bytes.fromhex(peers.consult("", lambda _: _native.newest_folder(own).hex()))
+    return os.path.join(own, folder) if folder else own
 
 
 class Stored(NamedTuple):
@@ -31,6 +39,8 @@ class Source(ABC):
     world_size = 0
     # The rank whose versions it shows.
     rank = 0
+    # The save that was found at each location.
+    saves: Mapping[str, str] = {}
 
     @abstractmethod
     def value(self, name: str) -> Any: ...
@@ -68,9 +78,11 @@ class CheckpointSource(Source):
 
     @classmethod
     def open(cls, location: bytes, peers: _native.Peers, runtime: Runtime, crew: _native.Crew) -> Self:
-        """The checkpoint at a location, or the newest in it, as this rank should see it."""
+        """The checkpoint at a location, as this rank should see it."""
         checkpoint = _native.Checkpoint(location, peers.rank, peers.world_size)
-        return cls(checkpoint, runtime, crew, checkpoint.rank)
+        source = cls(checkpoint, runtime, crew, checkpoint.rank)
+        source.saves = {os.fsdecode(location): checkpoint.save_id}
+        return source
 
     def value(self, name: str) -> Any:
         if name not in self._pickles:

@@ -1,6 +1,5 @@
 """Filling a model with weights that something else saved, under names that may not be quite its own."""
 
-import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -19,7 +18,7 @@ from stillframe._load import Load
 from stillframe._models import Directory, ModuleState, is_in_place
 from stillframe._restore import RestoreReport, run_load
 from stillframe._runtime import PathLike, Runtime, location_of, meet_peers, paused_collection
-from stillframe._source import CheckpointSource, NamedPiece, Source
+from stillframe._source import CheckpointSource, NamedPiece, Source, find_checkpoint
 from stillframe._trees import structure_path
 from stillframe.adapters import huggingface
 
@@ -74,7 +73,7 @@ class WeightSource(Source):
 
     def __init__(self, source: CheckpointSource) -> None:
         self.entries = {}
-        self._source = source
+        self._source, self.saves = source, source.saves
         self._saved = {_plain(name): name for name in source.entries if not name.startswith(f"{RESERVED}.")}
         self._names: dict[str, str] = {}
 
@@ -85,6 +84,11 @@ class WeightSource(Source):
         found = {
             key: self._saved[prefix + name] for key, name in spelling.names.items() if prefix + name in self._saved
         }
+        if spelling.refusal:
+            raise CheckpointError(spelling.refusal)
+        if spelling.names and not found:
+            theirs, ours = (listed(names, limit=3) for names in (self._saved, model.state))
+            raise CheckpointError(f"none of the saved names ({theirs}) is one of the model's ({ours})")
         for key, name in found.items():
             self._show((*model.path, key), name, model.state[key])
         for key, value in model.state.items():
@@ -139,10 +143,9 @@ def fill_weights(
     cast: bool,
     prefix: str | None = None,
 ) -> RestoreReport:
+    location = find_checkpoint(peers, lambda: location_of(path))
+
     def plan() -> Load:
-        location = location_of(path)
-        # The index of a sharded folder stands for the folder.
-        location = os.path.dirname(location) if location.endswith(b".index.json") else location
         source = WeightSource(CheckpointSource.open(location, peers, runtime, crew))
         models = [ModuleState(root, modules, Directory()) for root, modules in objects.models.items()]
         matches = [source.add(model, prefix) for model in models]
@@ -151,6 +154,7 @@ def fill_weights(
             model.restore(load, skip=optional)
             load.untouched += [f"{name_of(model.path)}.{key}" for key in model.state if key in optional]
             load.findings.unexpected += left_over
+        load.untouched += [*objects.extra, *objects.per_rank]
         return load
 
     with paused_collection(), explaining_damage():

@@ -11,8 +11,8 @@ namespace stillframe::protocol {
 std::string socket_name(const std::string& folder, const std::string& folder_id) {
   // The path counts too, because a copied folder has its original's id.
   // A keeper has the credentials of the job that started it, so a job with others needs its own.
-  const char* key = is_url(folder) ? std::getenv("AWS_ACCESS_KEY_ID") : nullptr;  // NOLINT(concurrency-mt-unsafe)
-  return concat("stillframe-", ::geteuid(), "-", hash_of(folder_id + folder + (key == nullptr ? "" : key)).hex());
+  const std::string identity = is_url(folder) ? variable("AWS_ACCESS_KEY_ID") + variable("AWS_PROFILE") : "";
+  return concat("stillframe-", ::geteuid(), "-", hash_of(folder_id + folder + identity).hex());
 }
 
 std::string greeting() {

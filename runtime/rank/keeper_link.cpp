@@ -6,6 +6,7 @@
 
 #include <csignal>
 
+#include "storage/location.hpp"
 #include "storage/s3_access.hpp"
 
 namespace stillframe {
@@ -19,7 +20,8 @@ void start_keeper(const std::string& executable, const KeeperOptions& options, c
   for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO})
     posix_spawn_file_actions_addopen(&files, fd, "/dev/null", O_RDWR, 0);
   posix_spawn_file_actions_addclosefrom_np(&files, protocol::kListenerDescriptor + 1);
-  posix_spawn_file_actions_addchdir_np(&files, "/");
+  // AWS settings may name files by relative paths.
+  if (!is_url(options.folder)) posix_spawn_file_actions_addchdir_np(&files, "/");
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
   // A session of its own, because torchrun kills a worker's whole process group.

@@ -110,6 +110,78 @@ def test_from_pretrained_gives_the_same_logits(folder, tmp_path):
     assert not list((tmp_path / "out").glob("model-*"))
 
 
+def small_llama(**options):
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=20, **sizes, **options)).eval()
+
+
+def save_model(folder, model, **parts):
+    with stillframe.Checkpointer(folder, model=model, config=QUIET, **parts) as checkpoints:
+        checkpoints.save(1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": ["embed_tokens", "q_proj"]},
+        {"modules_to_save": ["embed_tokens", "lm_head"], "ensure_weight_tying": True},
+    ],
+)
+def test_an_adapter_has_all_that_was_trained_and_spares_its_base(folder, tmp_path, options):
+    def check():
+        import peft
+
+        small_llama(tie_word_embeddings=True).save_pretrained(tmp_path / "out")
+        model = peft.get_peft_model(small_llama(tie_word_embeddings=True), peft.LoraConfig(**options)).eval()
+        if "target_modules" in options:
+            model.get_input_embeddings().base_layer.requires_grad_()
+        for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
+            torch.nn.init.normal_(parameter)
+        save_model(folder, model)
+        run("export", folder, "--to", tmp_path / "out", "--force")
+        loaded = peft.PeftModel.from_pretrained(small_llama(tie_word_embeddings=True), tmp_path / "out")
+        assert torch.equal(loaded(tokens := torch.arange(5)[None]).logits, model(tokens).logits)
+
+    run_alone(check)
+    assert (tmp_path / "out/model.safetensors").exists()
+
+
+def test_a_tie_that_transformers_does_not_know_is_written_twice(folder, tmp_path):
+    def save_tied():
+        model = small_llama(tie_word_embeddings=False)
+        model.lm_head.weight = model.model.embed_tokens.weight
+        save_model(folder, model)
+
+    run_alone(save_tied)
+    run("export", folder, "--to", tmp_path / "out")
+    saved = load_file(tmp_path / "out/model.safetensors")
+    assert torch.equal(saved["lm_head.weight"], saved["model.embed_tokens.weight"])
+
+
+def test_an_export_that_would_be_incomplete_is_refused(tmp_path):
+    def save_all():
+        import peft
+
+        save_model(tmp_path / "each rank has its own", net := Net(), per_rank={"expert": net.blocks[0]})
+        (model := small_llama()).config.data = tmp_path
+        save_model(tmp_path / "JSON serializable", model)
+        (model := peft.get_peft_model(small_llama(), peft.LoraConfig())).base_model.model.model.norm.requires_grad_()
+        save_model(tmp_path / "cannot hold", model)
+        model = peft.get_peft_model(small_llama(), peft.LoraConfig())
+        with stillframe.Checkpointer(tmp_path / "changed after", model=model, config=QUIET) as checkpoints:
+            model.add_adapter("other", peft.LoraConfig())
+            model.delete_adapter("default")
+            checkpoints.save(1)
+
+    run_alone(save_all)
+    for folder in list(tmp_path.iterdir()):
+        assert folder.name in run("export", folder, "--to", tmp_path / "x.pt", status=1)
+        run("export", folder, "--to", folder / "x.pt", "--all-weights")
+
+
 def test_a_file_past_4_gib_streams_in_little_memory(tmp_path):
     """The source is a broadcast row, so that only the export is large."""
     row = torch.arange(1_100_000, dtype=torch.float32)

@@ -82,6 +82,17 @@ def test_under_any_retention_neighbours_have_copies_of_their_own(folder, keep):
     assert all(a != b for a, b in zip(kept, kept[1:], strict=False))  # noqa: RUF007
 
 
+def test_the_only_copy_is_checked_before_it_is_shared(folder):
+    def run():
+        with frozen_job().checkpointer(folder, keep={"last": 1}) as checkpoints:
+            checkpoints.save(1).wait()
+            flip(base_file(folder / "step-1"), 5_000_000)
+            checkpoints.save(2)
+
+    run_alone(run)
+    assert report("verify", folder / "step-2")["ok"]
+
+
 def test_one_changed_element_is_seen_and_spoils_only_its_own_shelf(folder):
     def run():
         job = frozen_job()

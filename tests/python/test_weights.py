@@ -1,5 +1,7 @@
 import json
+import shutil
 import struct
+import time
 
 import peft
 import pytest
@@ -10,7 +12,7 @@ import transformers
 from huggingface_hub import snapshot_download
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from ranks import run_alone, run_ranks
+from ranks import rank, run_alone, run_ranks
 from safetensors.torch import save_file, save_model
 from stillframe import CheckpointError, load_weights
 from torch import nn
@@ -37,6 +39,11 @@ def sources(tmp_path_factory):
             (folder / "shards" / file).symlink_to(folder / file)
         index = json.dumps({"weight_map": shards}, indent=1)
         (folder / "shards/model.safetensors.index.json").write_text(index, encoding="utf-8-sig", newline="\r\n")
+        shutil.copytree(folder / "shards", folder / "variants", symlinks=True)
+        (folder / "variants/model.safetensors.index.json").rename(folder / "variants/ema.safetensors.index.json")
+        save_model(Net(), folder / "variants/model.safetensors")
+        (folder / "shards/step-5").mkdir()
+        state["scale"].note = "an attribute changes how torch saves a tensor"
         torch.save(state, folder / "flat.pt")
         wrapped = {f"module._orig_mod.{name}": tensor for name, tensor in state.items()}
         torch.save(
@@ -47,7 +54,7 @@ def sources(tmp_path_factory):
             checkpoints.save(8)
         return state
 
-    names = ["one.safetensors", "shards", "shards/model.safetensors.index.json", "flat.pt", "nested.ckpt", "dcp", "run"]
+    names = ["one.safetensors", "shards", "variants/ema.safetensors.index.json", "flat.pt", "nested.ckpt", "dcp", "run"]
     return run_alone(write), [folder / name for name in names]
 
 
@@ -76,6 +83,29 @@ def test_initial_weights_count_only_while_the_folder_is_empty(sources, folder):
         return step, torch.equal(state["embed.weight"], sources[0]["embed.weight"])
 
     assert [run_ranks(2, run)[0] for _ in range(2)] == [(0, True), (1, False)]
+
+
+def test_ranks_agree_on_the_newest_step_of_a_live_run(sources, folder):
+    class Late:
+        def __fspath__(self):
+            if rank() == 1 and not (folder / "step-9").exists():
+                time.sleep(0.3)
+                (folder / "coming").rename(folder / "step-9")
+            return str(folder)
+
+    def save():
+        with stillframe.Checkpointer(folder, model=(model := nn.Linear(1, 1))) as checkpoints:
+            for step in (8, 9):
+                nn.init.constant_(model.weight, step)
+                checkpoints.save(step)
+        (folder / "step-9").rename(folder / "coming")
+
+    def load():
+        load_weights(model := nn.Linear(1, 1), Late())
+        return model.weight.item()
+
+    run_alone(save)
+    assert run_ranks(2, load) == [9, 9]
 
 
 def test_a_rank_reads_only_its_part(tmp_path):
@@ -120,6 +150,9 @@ def test_mismatches_are_named_and_change_nothing(tmp_path):
             (good | {"bias": torch.ones(2).long()}, "cast=True"),
             ({"a": good, "b": good}, "more than once.*prefix="),
             (model, "no dict of plain tensors"),
+            ({"other": torch.ones(1)}, "none of the saved names"),
+            (good | {"more": torch.ones(1).to_sparse()}, "sparse"),
+            ({"k" * 3000: good}, "name of over"),
         ]:
             torch.save(state, path)
             with pytest.raises(CheckpointError, match=message):
@@ -211,7 +244,7 @@ def test_distilgpt2_fills_a_sharded_model_on_the_meta_device(distilgpt2):
 
 def test_distilgpt2_and_then_an_adapter_fill_a_peft_model(distilgpt2, tmp_path):
     def adapted():
-        config = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True, modules_to_save=["ln_f"])
+        config = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True, modules_to_save=["ln_f", "lm_head"])
         base = skeleton(distilgpt2[0]).to_empty(device="cpu")
         base.tie_weights()
         model = peft.get_peft_model(base, config).eval()
@@ -238,5 +271,9 @@ def test_a_checkpoint_without_the_head_fills_the_model_with_it(tmp_path):
         (base := transformers.GPT2Model(config)).save_pretrained(tmp_path)
         load_weights(model := transformers.GPT2LMHeadModel(config), tmp_path)
         assert_same(model.transformer.state_dict(), base.state_dict())
+        with pytest.raises(CheckpointError, match="has changed the base weights"):
+            load_weights(
+                peft.get_peft_model(model, peft.LoraConfig(fan_in_fan_out=True, init_lora_weights="olora")), tmp_path
+            )
 
     run_alone(run)

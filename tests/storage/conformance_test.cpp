@@ -76,7 +76,8 @@ TEST_P(Conformance, ALargeFileComesBackFromAnyOffset) {
     writer->append(part, [&](uint64_t offset, Bytes seen) { shown += seen.data() == &part[offset] ? seen.size() : 0; });
   writer->finish();
   EXPECT_EQ(shown, content.size());
-  const auto reader = store->open("f", FileKind::checkpoint);
+  relay(*store, "f", "copy");
+  const auto reader = store->open("copy", FileKind::checkpoint);
   EXPECT_EQ(reader->size(), content.size());
   Scratch scratch;
   for (const uint64_t offset : {uint64_t{0}, uint64_t{4095}, (7 * kMiB) + 3, 20 * kMiB, content.size()}) {
