@@ -65,8 +65,10 @@ class OffloaderState {
 
     const ResolvedPlan& plan = *request.plans.tensors;
     char* values = image + plan.encoded->plan.total_bytes();
-    for (const Copy& copy : request.plans.values->copies)
-      std::ranges::copy(request.state.values->pickles[copy.tensor], values + copy.offset);
+    for (const Copy& copy : request.plans.values->copies) {
+      for (char* next = values + copy.offset; const Bytes part : request.state.values->pickles[copy.tensor])
+        next = std::ranges::copy(part, next).out;
+    }
 
     Tensors& tensors = *request.state.tensors;
     const auto can_fence = [&](const Copy& copy) {

@@ -5,6 +5,7 @@ import gc
 import shutil
 import statistics
 import time
+from collections.abc import Callable
 from typing import Any
 
 import stillframe
@@ -189,8 +190,12 @@ def idle(context: Context) -> None:
         checkpoints.save(1).wait()
         calls = context.samples(lambda: timed(lambda: [checkpoints.maybe_save(n) for n in range(2, 10_002)]) / 10_000)
         note("`maybe_save` with nothing to do", f"{statistics.median(calls) * 1e6:.1f} µs")
-        time.sleep(1)
-        before = time.process_time() + keeper_seconds(context.folder / "idle")
-        time.sleep(5)
-        used = time.process_time() + keeper_seconds(context.folder / "idle") - before
-        note("CPU time of a rank and its keeper in 5 idle seconds", f"{used * 1000:.1f} ms")
+        used = _idle_cpu(lambda: time.process_time() + keeper_seconds(context.folder / "idle"))
+    note("CPU time of a rank and its keeper in 5 idle seconds", used, "the rank alone", _idle_cpu(time.process_time))
+
+
+def _idle_cpu(clock: Callable[[], float]) -> str:
+    time.sleep(1)
+    before = clock()
+    time.sleep(5)
+    return f"{(clock() - before) * 1000:.1f} ms"

@@ -51,7 +51,9 @@ struct ResolvedPlan {
 /// Python values, pickled. Item i belongs to entry i of the description.
 struct Values {
   Description description;
-  std::vector<std::string> pickles;
+  /// Each in parts, so that a large array is copied only once, into the snapshot.
+  std::vector<std::vector<Bytes>> pickles;
+  std::vector<std::shared_ptr<const void>> owners;
   std::vector<uint64_t> fingerprints;
 };
 

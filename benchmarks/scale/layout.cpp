@@ -84,7 +84,6 @@ Values Layout::values(int rank) {
   Values values;
   const auto add = [&](std::initializer_list<std::string> path, int64_t bytes, Sharing sharing) {
     values.description.push_back(described(path, "", {bytes}, whole({bytes}), sharing));
-    values.pickles.emplace_back(bytes, 'v');
     values.fingerprints.push_back(0);
   };
   for (const char* key : {"lr", "betas", "eps", "weight_decay", "amsgrad", "maximize", "foreach", "capturable",

@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 #include <unistd.h>
 
+#include "core/basics.hpp"
 #include "runtime/rank/patience.hpp"
 
 namespace stillframe {
@@ -19,6 +20,14 @@ void bind_reading(py::module_& module);
 
 /// Waits that Ctrl-C can end.
 Patience interruptible(double timeout_seconds);
+
+/// The memory of a contiguous buffer, for as long as the object lives.
+Bytes bytes_of(py::handle buffer);
+
+/// A pickle that was read from a file. Python sees it as a buffer, which saves a copy.
+struct ReadPickle {
+  std::string bytes;
+};
 
 /// Text that may hold bytes from a file.
 py::str lenient_text(std::string_view text);

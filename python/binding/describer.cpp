@@ -52,14 +52,39 @@ std::shared_ptr<const Description> build(const py::list& rows, const std::vector
   return description;
 }
 
+// Actors drop these on threads that must not wait for the GIL.
+void release_later(PyObject* object) {
+  const auto release = [](void* held) {
+    Py_DECREF(held);
+    return 0;
+  };
+  if (Py_IsInitialized() != 0) Py_AddPendingCall(release, object);
+}
+
+/// A small part is copied, and a large one is borrowed.
+Bytes hold(py::handle part, std::vector<std::shared_ptr<const void>>& owners, py::list& borrowed) {
+  const Bytes bytes = bytes_of(part);
+  if (bytes.size() < kMiB) {
+    const auto copy = std::make_shared<const std::string>(bytes.begin(), bytes.end());
+    owners.push_back(copy);
+    return *copy;
+  }
+  borrowed.append(part);
+  return bytes;
+}
+
 std::shared_ptr<const Values> build_values(const py::list& rows) {
   auto values = std::make_shared<Values>();
+  py::list borrowed;
   for (const py::handle row : rows) {
     Entry& entry = values->description.emplace_back(start_entry(row)).entry;
-    entry.shape = {std::ssize(values->pickles.emplace_back(field(row, kPickle).cast<std::string>()))};
+    entry.shape = {0};
+    for (std::vector<Bytes>& parts = values->pickles.emplace_back(); const py::handle part : field(row, kPickle))
+      entry.shape[0] += std::ssize(parts.emplace_back(hold(part, values->owners, borrowed)));
     entry.chunks.push_back({whole(entry.shape)});
     values->fingerprints.push_back(field(row, kFingerprint).cast<uint64_t>());
   }
+  if (!borrowed.empty()) values->owners.emplace_back(borrowed.release().ptr(), release_later);
   return values;
 }
 

@@ -1,6 +1,7 @@
 #include <bit>
 
 #include "binding.hpp"
+#include "storage/hash.hpp"
 #include "storage/pickle_reader.hpp"
 
 namespace stillframe {
@@ -50,9 +51,23 @@ py::object to_python(const Pickled& node, const py::object& builder) {
 
 }  // namespace
 
+Bytes bytes_of(py::handle buffer) {
+  const py::buffer_info view = py::reinterpret_borrow<py::buffer>(buffer).request();
+  return {static_cast<const char*>(view.ptr), static_cast<size_t>(view.size * view.itemsize)};
+}
+
 void bind_pickles(py::module_& module) {
-  module.def("unpickle", [](const py::bytes& bytes, const py::object& builder) {
-    return to_python(Pickle(std::string_view(bytes)).root(), builder);
+  py::class_<ReadPickle>(module, "ReadPickle", py::buffer_protocol()).def_buffer([](ReadPickle& pickle) {
+    return py::buffer_info(pickle.bytes.data(), std::ssize(pickle.bytes), true);
+  });
+  module.def("unpickle", [](py::handle buffer, const py::object& builder) {
+    const Bytes bytes = bytes_of(buffer);
+    return to_python(Pickle({bytes.data(), bytes.size()}).root(), builder);
+  });
+  module.def("fingerprint_parts", [](const py::list& parts) {
+    uint64_t fingerprint = 0;
+    for (const py::handle part : parts) fingerprint = mix(fingerprint, hash_of(bytes_of(part)).low);
+    return fingerprint;
   });
   module.def("fingerprint", [](const py::bytes& bytes) { return Pickle(std::string_view(bytes)).fingerprint(); });
 }

@@ -48,7 +48,7 @@ py::list read_values(Checkpoint& checkpoint, const std::vector<std::string>& nam
   for (ArchivedValue& value : values) {
     py::dict storages;
     for (const auto& [key, bytes] : value.storages) storages[lenient_text(key)] = py::bytearray(bytes);
-    result.append(py::make_tuple(py::bytes(std::exchange(value.pickle, {})), storages));
+    result.append(py::make_tuple(ReadPickle{std::move(value.pickle)}, storages));
   }
   return result;
 }

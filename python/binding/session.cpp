@@ -6,6 +6,12 @@
 namespace stillframe {
 namespace {
 
+Peers::Decide deciding(const py::function& decide) {
+  return [&decide](const std::vector<std::string>& questions) {
+    return with_gil([&] { return std::vector{decide(questions).cast<std::string>()}; });
+  };
+}
+
 void bind_peers(py::module_& module) {
   py::class_<Peers, std::shared_ptr<Peers>>(module, "Peers")
       .def(py::init([](py::handle store, int rank, int world_size, double timeout_seconds) {
@@ -16,15 +22,15 @@ void bind_peers(py::module_& module) {
       .def_property_readonly("rank", &Peers::rank)
       .def_property_readonly("world_size", &Peers::world_size)
       .def(
-          "together",
-          [](Peers& peers, const py::function& work) { peers.together([&] { with_gil([&] { work(); }); }); },
+          "confer",
+          [](Peers& peers, const py::function& work, const py::function& decide) {
+            return peers.confer([&] { return with_gil([&] { return work().cast<std::string>(); }); }, deciding(decide));
+          },
           WithoutGil())
       .def(
           "consult",
           [](Peers& peers, const std::string& question, const py::function& decide) {
-            return peers.consult(question, [&](const std::vector<std::string>& questions) {
-              return with_gil([&] { return std::vector{decide(questions).cast<std::string>()}; });
-            });
+            return peers.consult(question, deciding(decide));
           },
           WithoutGil());
 }

@@ -11,7 +11,7 @@ from stillframe import _native
 from stillframe._errors import CheckpointError, DamageError, explaining_damage
 from stillframe._layouts import Layouts
 from stillframe._load import Findings, Load
-from stillframe._runtime import Runtime, together
+from stillframe._runtime import Runtime, confer, together
 from stillframe._source import CheckpointSource
 
 _PARTLY = "Tensors may be partly overwritten"
@@ -34,14 +34,14 @@ class RestoreReport:
 def run_load(peers: _native.Peers, what: str, plan: Callable[[], Load]) -> Load:
     """Plans on every rank, and writes only if the source fits on all. The result has all ranks' findings."""
 
-    def prepare() -> tuple[Load, Callable[[], None]]:
+    def prepare() -> tuple[tuple[Load, Callable[[], None]], str]:
         load = plan()
-        return load, load.prepare()
+        return (load, load.prepare()), load.findings.to_json()
 
-    load, fill = together(peers, f"preparing to load {what}", prepare)
-    load.findings = Findings(
-        **json.loads(peers.consult(load.findings.to_json(), lambda every: Findings.merge(every).to_json()))
+    (load, fill), merged = confer(
+        peers, f"preparing to load {what}", prepare, lambda every: Findings.merge(every).to_json()
     )
+    load.findings = Findings(**json.loads(merged))
     load.findings.raise_unless_loadable(what, load.strict)
 
     def write() -> None:

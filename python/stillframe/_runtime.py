@@ -101,19 +101,28 @@ def meet_peers(group: dist.ProcessGroup | None, timeout_seconds: float, alone: b
 
 def together(peers: _native.Peers, activity: str, work: Callable[[], T]) -> T:
     """Runs `work` on every rank. If it raises on any, this raises CheckpointError on all."""
+    return confer(peers, activity, lambda: (work(), ""), lambda _: "")[0]
+
+
+def confer(
+    peers: _native.Peers, activity: str, work: Callable[[], tuple[T, str]], decide: Callable[[list[str]], str]
+) -> tuple[T, str]:
+    """Like `together`. In the same round, rank 0 makes one answer for all from the text that each `work` gives."""
     results: list[T] = []
     causes: list[BaseException | None] = [None]
 
-    def run() -> None:
+    def run() -> str:
         try:
             with as_checkpoint_error(activity):
-                results.append(work())
+                result, text = work()
+                results.append(result)
+                return text
         except CheckpointError as error:
             causes.append(error.__cause__)
             raise
 
     try:
-        peers.together(run)
+        answer = peers.confer(run, decide)
     except CheckpointError as error:
         raise error from causes.pop()
-    return results.pop()
+    return results.pop(), answer

@@ -12,16 +12,20 @@ import torch
 from stillframe import _native, _values
 from stillframe._description import RESERVED, Path
 from stillframe._pieces import Region
-from stillframe._runtime import Runtime, together
+from stillframe._runtime import Runtime, confer
 
 NamedPiece = tuple[str, torch.Tensor, Region | None]
 
 
 def find_checkpoint(peers: _native.Peers, location: Callable[[], bytes]) -> bytes:
     """In a run's folder, rank 0 picks the newest for all: one may be committed while the ranks look."""
-    own = together(peers, "finding the checkpoint", location)
-    folder = bytes.fromhex(peers.consult("", lambda _: _native.newest_folder(own).hex()))
-    return os.path.join(own, folder) if folder else own
+    own, folder = confer(
+        peers,
+        "finding the checkpoint",
+        lambda: (found := location(), _native.newest_folder(found).hex() if peers.rank == 0 else ""),
+        lambda every: every[0],
+    )
+    return os.path.join(own, bytes.fromhex(folder)) if folder else own
 
 
 class Stored(NamedTuple):
@@ -74,7 +78,7 @@ class CheckpointSource(Source):
         make = tuple.__new__
         self.entries = {name: make(Stored, fields) for name, fields in checkpoint.entries(rank).items()}
         self.world_size = checkpoint.world_size
-        self._pickles: dict[str, tuple[bytes, dict[str, bytearray]]] = {}
+        self._pickles: dict[str, tuple[object, dict[str, bytearray]]] = {}
 
     @classmethod
     def open(cls, location: bytes, peers: _native.Peers, runtime: Runtime, crew: _native.Crew) -> Self:

@@ -7,7 +7,6 @@ import datetime
 import decimal
 import enum
 import fractions
-import io
 import math
 import pathlib
 import pickle
@@ -25,25 +24,28 @@ from stillframe._errors import CheckpointError
 MAX_VALUE_BYTES = 2**31
 
 
-def dumps(value: Any, name: str) -> tuple[bytes, int]:
-    """Returns the pickle and its fingerprint. Refuses what `loads` could not bring back."""
+def dumps(value: Any, name: str) -> tuple[list[Any], int]:
+    """Returns the pickle, in parts, and its fingerprint. Refuses what `loads` could not bring back."""
     try:
-        stream = io.BytesIO()
-        pickler = _Pickler(stream, protocol=5)
+        # The pickler passes a large array or string of bytes on as it is, without a copy.
+        parts: list[Any] = []
+        pickler = _Pickler(types.SimpleNamespace(write=parts.append), protocol=5)
         pickler.fast = True  # With no memo, equal values give equal pickles on every rank.
         pickler.dump(value)
-        data = stream.getvalue()
-        if len(data) > MAX_VALUE_BYTES:
-            raise ValueError(f"it takes {len(data)} bytes, over the limit of 2 GiB for one value. Make it a tensor")
-        fingerprint = _native.fingerprint(data)
-        if pickler.met_objects and not (type(value) is np.ndarray and value.dtype.kind in "biufc"):
+        parts = [part.raw() if type(part) is pickle.PickleBuffer else part for part in parts]
+        if (size := sum(map(len, parts))) > MAX_VALUE_BYTES:
+            raise ValueError(f"it takes {size} bytes, over the limit of 2 GiB for one value. Make it a tensor")
+        if type(value) is bytes or (type(value) is np.ndarray and value.dtype.kind in "biufc"):
+            return parts, _native.fingerprint_parts(parts)
+        fingerprint = _native.fingerprint(data := b"".join(parts))
+        if pickler.met_objects:
             _native.unpickle(data, _Builder({}))
     except Exception as error:
         raise CheckpointError(f"'{name}' cannot be saved: {error}") from error
-    return data, fingerprint
+    return [data], fingerprint
 
 
-def loads(data: bytes, storages: Mapping[str, bytearray], name: str) -> Any:
+def loads(data: object, storages: Mapping[str, bytearray], name: str) -> Any:
     try:
         return _native.unpickle(data, _Builder(storages))
     except Exception as error:

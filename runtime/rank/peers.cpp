@@ -24,14 +24,13 @@ std::string hello_key(int rank) { return concat("stillframe/hello/", rank); }
 std::string welcome_key(const std::string& nonce) { return "stillframe/welcome/" + nonce; }
 
 // Reports the lowest rank's failure. An I/O error outranks damage, which would set a checkpoint aside.
-std::vector<std::string> raise_first_failure(std::vector<std::string> results) {
+void raise_first_failure(const std::vector<std::string>& results) {
   for (const char kind : {kError, kDamage}) {
     const auto first = std::ranges::find(results, kind, [](const std::string& result) { return result[0]; });
     if (first == results.end()) continue;
     const bool unanimous = std::ranges::count(results, *first) == std::ssize(results);
     unwrap(unanimous ? *first : concat(kind, "rank ", first - results.begin(), ": ", first->substr(1)));
   }
-  return {""};
 }
 
 template <class Work>
@@ -136,7 +135,24 @@ std::string Peers::consult(const std::string& question, const Decide& decide) {
   return unwrap(answer_for(0));
 }
 
-void Peers::together(const std::function<void()>& work) { consult(result_of(work), raise_first_failure); }
+std::string Peers::confer(const std::function<std::string()>& work, const Decide& decide) {
+  std::string question;
+  const std::string result = result_of([&] { question = work(); });
+  return consult(result + question, [&](std::vector<std::string> results) {
+    raise_first_failure(results);
+    for (std::string& one : results) one.erase(0, 1);
+    return decide(std::move(results));
+  });
+}
+
+void Peers::together(const std::function<void()>& work) {
+  confer(
+      [&] {
+        work();
+        return "";
+      },
+      [](const auto&) { return std::vector<std::string>{""}; });
+}
 
 std::string Peers::from_first(const std::function<std::string()>& work) {
   return consult("", [&](const std::vector<std::string>&) { return std::vector{work()}; });

@@ -31,6 +31,8 @@ class Peers : Immovable {
   std::string consult(const std::string& question, const Decide& decide);
   /// Runs `work` on every rank. If it throws anywhere, it throws everywhere: Damage if that was all.
   void together(const std::function<void()>& work);
+  /// Both in one round: what `work` returns is the rank's question.
+  std::string confer(const std::function<std::string()>& work, const Decide& decide);
   /// What `work` returns on rank 0.
   std::string from_first(const std::function<std::string()>& work);
 

@@ -7,6 +7,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import online
 import pytest
 import torch
 
@@ -16,7 +17,8 @@ TORCH = torch.__version__.partition("+")[0]
 
 
 def call(*words, cwd):
-    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    variables = online.environment() if words[0].endswith("pip") else dict(os.environ)
+    variables.pop("PYTHONPATH", None)
     done = subprocess.run(words, cwd=cwd, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

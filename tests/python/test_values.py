@@ -283,3 +283,19 @@ def test_a_submodule_under_per_rank_is_kept_per_rank_with_its_optimizer_state(fo
         assert_same(job.optimizer.state[weight], seen["expert.optimizer"][1]["up.weight"])
 
     run_alone(take_the_last)
+
+
+def test_a_large_array_is_saved_as_it_was_at_the_call(folder):
+    def run():
+        array = np.arange(600_000.0).reshape(1000, -1)
+        state = {"rows": array, "columns": array.T, "strided": array[:, ::2], "bytes": array.tobytes()}
+        expected = {key: np.array(value) if key != "bytes" else value for key, value in state.items()}
+        with Checkpointer(folder, extra={"state": state}, config=QUIET) as checkpoints:
+            checkpoints.save(1)
+            array += rank() + 1
+            with pytest.raises(CheckpointError, match=r"differs.*state\.rows"):
+                checkpoints.save(2).wait()
+            checkpoints.restore()
+        assert all(np.array_equal(state[key], value) for key, value in expected.items())
+
+    run_ranks(2, run)

@@ -3,13 +3,13 @@ import shutil
 import struct
 import time
 
+import online
 import peft
 import pytest
 import stillframe
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers
-from huggingface_hub import snapshot_download
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from ranks import rank, run_alone, run_ranks
@@ -218,11 +218,8 @@ TOKENS = torch.tensor([[464, 3290, 318, 257]])
 
 @pytest.fixture(scope="module")
 def distilgpt2():
-    def fetch():
-        path = snapshot_download("distilbert/distilgpt2", allow_patterns=["config.json", "model.safetensors"])
-        return path, transformers.GPT2LMHeadModel.from_pretrained(path)(TOKENS).logits.detach()
-
-    return run_alone(fetch)
+    path = online.download("distilbert/distilgpt2")
+    return path, run_alone(lambda: transformers.GPT2LMHeadModel.from_pretrained(path)(TOKENS).logits.detach())
 
 
 def skeleton(path):
@@ -258,6 +255,7 @@ def test_distilgpt2_and_then_an_adapter_fill_a_peft_model(distilgpt2, tmp_path):
         for parameter in tuned.parameters():
             if parameter.requires_grad:
                 nn.init.normal_(parameter, std=0.1)
+        tuned.peft_config["default"].base_model_name_or_path = None  # Or PEFT asks the Hub about it.
         tuned.save_pretrained(tmp_path, save_embedding_layers=False)
         load_weights(model := adapted(), tmp_path)
         assert torch.equal(model(TOKENS).logits, tuned(TOKENS).logits)

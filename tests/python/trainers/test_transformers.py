@@ -1,9 +1,9 @@
 import json
 import os
 import subprocess
-import sys
 import types
 
+import online
 import pytest
 import stillframe.transformers
 import torch
@@ -229,17 +229,8 @@ def test_what_is_not_supported_is_refused_at_attach(folder):
     run_alone(run)
 
 
-DOWNLOAD = """
-from huggingface_hub import snapshot_download
-wanted = ["*.json", "*.txt", "model.safetensors"]
-snapshot_download("distilbert/distilgpt2", allow_patterns=wanted, ignore_patterns="*/*")
-"""
-
-
 def test_lora_on_distilgpt2_resumes_exactly_and_exports_an_adapter(folder, monkeypatch):
-    # conftest.py has switched off the name server for this process.
-    online = {name: value for name, value in os.environ.items() if name != "RES_OPTIONS"}
-    subprocess.run([sys.executable, "-c", DOWNLOAD], env=online, check=True)
+    online.download("distilbert/distilgpt2")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
