@@ -127,6 +127,9 @@ class FsspecDcp(Dcp):
 def s3(context: Context) -> None:
     sys.path.append(str(Path(__file__).parents[1] / "tests/python"))
     import s3_server
+    import s3fs
+
+    s3fs.S3FileSystem.clear_instance_cache()  # It remembers the last server's port.
 
     with ExitStack() as stack:
         ports = [None]

@@ -41,8 +41,7 @@ void turn_page(S3Request& request, const std::string& name, const std::string& t
 }  // namespace
 
 uint64_t s3_part_bytes(uint64_t object_bytes) {
-  const uint64_t busy = std::clamp(round_up(object_bytes / (2 * kS3Connections), kMiB), 8 * kMiB, 32 * kMiB);
-  return std::max(busy, round_up((object_bytes / kMaxParts) + 1, kMiB));
+  return std::max(8 * kMiB, round_up((object_bytes / kMaxParts) + 1, kMiB));
 }
 
 S3Response S3Bucket::call(const S3Request& request, std::string_view action, int64_t expected) const {

@@ -17,6 +17,9 @@ constexpr int64_t kWholeFingerprintEvery = 32;
 // A network file system may take a moment to show another node's new folder.
 constexpr auto kSharedFolderWait = 5s;
 
+// A restore usually follows construction at once, and would have to wait for the offloader to pause.
+constexpr auto kRestoreWait = 50ms;
+
 // The settings on which ranks must agree for `maybe_save` to save at the same steps.
 std::string render_triggers(const Config& config) {
   return render_config(
@@ -141,13 +144,15 @@ void Session::share_out(const LiveState& state, int state_per_parameter) {
     const auto plans = peers_->patience().get(crew_->resolver.ask(Resolve{state, ownership_}), "planning");
     expected_bytes_ = expected_bytes(plans, state_per_parameter);
   });
-  if (!options_.standalone) resume_preparing();
+  if (!options_.standalone) prepare_after(kRestoreWait);
 }
 
-void Session::resume_preparing() {
+void Session::prepare_after(Clock::duration delay) {
   stop_preparing_ = std::make_shared<std::atomic<bool>>(false);
   // If this fails, so does the first save, which then says why.
-  crew_->offloader.send(Prepare{coordinator_->slot_count(), expected_bytes_, stop_preparing_}, [](const auto&) {});
+  loop_.after(delay, [this, request = Prepare{coordinator_->slot_count(), expected_bytes_, stop_preparing_}] {
+    if (!*request.cancelled) crew_->offloader.send(request, [](const auto&) {});
+  });
 }
 
 SavePtr Session::save(int64_t step, bool durable, const std::function<std::pair<LiveState, Naming>()>& describe) {

@@ -39,7 +39,7 @@ class Session : Immovable {
   void share_out(const LiveState& state, int state_per_parameter);
   /// A restore comes first, and may free an earlier launch's memory for the buffers.
   void pause_preparing() { *stop_preparing_ = true; }
-  void resume_preparing();
+  void resume_preparing() { prepare_after({}); }
   /// `describe` runs once a buffer is free. If it throws, the save fails on every rank.
   SavePtr save(int64_t step, bool durable, const std::function<std::pair<LiveState, Naming>()>& describe);
 
@@ -57,6 +57,7 @@ class Session : Immovable {
 
  private:
   void open_folder();
+  void prepare_after(Clock::duration delay);
   std::shared_ptr<KeeperLink> keeper(const Patience& patience);
   void tell_keeper(const protocol::ToKeeper& message);
   void capture(const Coordinator::Started& started, const LiveState& state);

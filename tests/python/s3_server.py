@@ -90,7 +90,8 @@ def _create_bucket(s3):
         try:
             with contextlib.suppress(s3.exceptions.BucketAlreadyOwnedByYou, s3.exceptions.BucketAlreadyExists):
                 s3.create_bucket(Bucket=BUCKET)
-            return s3.put_object(Bucket=BUCKET, Key="ready", Body=b"yes")
+            # A small object would not wait for the server's volumes.
+            return s3.put_object(Bucket=BUCKET, Key="ready", Body=bytes(2**23))
         except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
             if time.monotonic() > deadline:
                 raise

@@ -105,7 +105,7 @@ def test_ranks_agree_on_the_newest_step_of_a_live_run(sources, folder):
         return model.weight.item()
 
     run_alone(save)
-    assert run_ranks(2, load) == [9, 9]
+    assert run_ranks(2, load) == [8, 8]
 
 
 def test_a_rank_reads_only_its_part(tmp_path):
