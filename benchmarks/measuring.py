@@ -107,14 +107,18 @@ def keeper_seconds(folder: Path) -> float:
     return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
 
 
+def free_memory() -> None:
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+
+
 def host_memory(folder: Path) -> int:
     """The private memory of all ranks and of the folder's keeper, plus the machine's shared memory."""
 
     def field(path: Path, name: str) -> int:
         return next(int(line.split()[1]) for line in path.read_text().splitlines() if line.startswith(name)) * 1024
 
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # What training has freed is not a save's.
+    free_memory()  # What training has freed is not a save's.
     total = field(Path("/proc/self/status"), "RssAnon")
     if dist.get_rank() == 0:
         total += field(Path("/proc/meminfo"), "Shmem:")

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import gc
 import math
 import shutil
 import statistics
@@ -13,7 +12,7 @@ from typing import Any
 import stillframe
 import torch.distributed as dist
 from context import Context
-from measuring import RawDisk, host_memory, keeper_seconds, note, report, report_best, size_of, timed
+from measuring import RawDisk, free_memory, host_memory, keeper_seconds, note, report, report_best, size_of, timed
 from savers import PEERS, Dcp, DropIn, Saver, Stillframe, TunedDcp, call_to_commit, lost_time
 from torch.distributed.checkpoint import state_dict as stock
 from workloads import WRAPPERS, Workload
@@ -22,7 +21,7 @@ _MEASURES = ("lost per save", "call to commit", "cold restore")
 
 
 def _measure(context: Context, work: Workload, kind: type[Saver]) -> list[list[float]]:
-    gc.collect()  # The last saver's buffers.
+    free_memory()  # The last saver's buffers.
     saver = kind(work, folder := context.folder / kind.__name__)
     if saver.overlaps:
         call_to_commit(saver)  # The first save allocates.

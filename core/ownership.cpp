@@ -6,6 +6,9 @@
 namespace stillframe {
 namespace {
 
+// Less than this is not spread out. From one rank, a restore gets it all with one read and not hundreds.
+constexpr uint64_t kSmallBytes = 64;
+
 uint64_t anchor_id(const Described& described) {
   return std::hash<std::string>()(described.anchor.empty() ? described.entry.name : described.anchor);
 }
@@ -29,7 +32,8 @@ std::vector<Holding> holdings_of(const Description& description) {
       const uint64_t bytes = described.entry.bytes_of(chunk.box);
       if (bytes == 0) continue;
       // The anchor itself decides who writes what all its holders have whole, such as Adam's step.
-      if (seen.insert(anchor).second) holdings.push_back({anchor, chunk.box.size == described.entry.shape ? 1U : 0U});
+      if (seen.insert(anchor).second)
+        holdings.push_back({anchor, chunk.box.size == described.entry.shape ? kSmallBytes : 0});
       const uint64_t id = box_id(anchor, described.entry.shape, chunk.box);
       if (!described.entry.is_value() && seen.insert(id).second) holdings.push_back({id, bytes});
     }
@@ -58,9 +62,8 @@ std::vector<std::vector<Duty>> share_out(const std::vector<std::vector<Holding>>
                            [](const Candidates& c) { return std::pair(c.places.size() == 1, c.bytes); });
   std::vector<uint64_t> load(by_rank.size());
   for (const Candidates& candidates : all) {
-    // What goes with a sharded tensor is small. On one rank, it takes a restore one read and not hundreds.
     const auto [rank, i] = *std::ranges::min_element(
-        candidates.places, {}, [&](auto place) { return candidates.bytes == 0 ? 0 : load[place.first]; });
+        candidates.places, {}, [&](auto place) { return candidates.bytes < kSmallBytes ? 0 : load[place.first]; });
     load[rank] += candidates.bytes;
     duties[rank][i] = candidates.places.size() == 1 ? Duty::sole_holder : Duty::writer;
   }
