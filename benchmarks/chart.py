@@ -15,7 +15,7 @@ def milliseconds(cell: str) -> float:
 
 def main() -> None:
     table = (DOCS / "performance.md").read_text()
-    rows = re.findall(r"^\| (\w+): lost per save \| (.+?) \| (.+?) \| (.+?) \| .+? \| \S.* \|$", table, re.MULTILINE)
+    rows = re.findall(r"^\| (\w+): lost per save \| (\d.+?) \| (.+?) \| (.+?) \| .+? \| \S.* \|$", table, re.MULTILINE)
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "stillframe", "font.size": 9})
     figure, axes = plt.subplots(figsize=(7.5, 0.5 * len(rows) + 1), layout="constrained")
     for shift, label, color, cells in (

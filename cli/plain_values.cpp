@@ -13,7 +13,7 @@ using Kind = Pickled::Kind;
 constexpr size_t kSummaryBytes = 60;
 
 // Schedulers leave NumPy's scalars in parameter groups, and ordered dicts are dicts.
-const Pickled& simplified(const Pickled& value, Pickled& number) {
+Pickled simplified(const Pickled& value) {
   if (value.kind != Kind::call) return value;
   if (value.global_name() == "OrderedDict") return value.at(Pickled::kDictItems);
   const Pickled& arguments = value.at(Pickled::kArguments);
@@ -21,10 +21,9 @@ const Pickled& simplified(const Pickled& value, Pickled& number) {
     return value;
   const std::string_view type = arguments.at(0).at(Pickled::kArguments).at(0).text;
   const uint64_t bits = little_endian(arguments.at(1).text);
-  if (type == "<i8" || type == "<f8")
-    return number = {type == "<i8" ? Kind::integer : Kind::real, static_cast<int64_t>(bits)};
+  if (type == "<i8" || type == "<f8") return {type == "<i8" ? Kind::integer : Kind::real, static_cast<int64_t>(bits)};
   if (type != "<f4") return value;
-  return number = {Kind::real, std::bit_cast<int64_t, double>(std::bit_cast<float>(static_cast<uint32_t>(bits)))};
+  return {Kind::real, std::bit_cast<int64_t, double>(std::bit_cast<float>(static_cast<uint32_t>(bits)))};
 }
 
 std::string description_of(const Pickled& value) {
@@ -35,8 +34,7 @@ std::string description_of(const Pickled& value) {
 }  // namespace
 
 Json value_as_json(const Pickled& value) {
-  Pickled number;
-  const Pickled& plain = simplified(value, number);
+  const Pickled plain = simplified(value);
   Json result = Json::array();
   switch (plain.kind) {
     case Kind::none: return nullptr;
@@ -72,15 +70,13 @@ std::string summarise_value(const Pickled& value) {
 }
 
 bool holds_non_finite(const Pickled& value) {
-  Pickled number;
-  const Pickled& plain = simplified(value, number);
+  const Pickled plain = simplified(value);
   if (plain.kind == Kind::real) return !std::isfinite(std::bit_cast<double>(plain.integer));
   return std::ranges::any_of(plain.items, [](const Pickled* item) { return holds_non_finite(*item); });
 }
 
 void repickle(const Pickled& value, const std::string& name, PickleWriter& out) {
-  Pickled number;
-  const Pickled& plain = simplified(value, number);
+  const Pickled plain = simplified(value);
   const auto items = [&]() -> PickleWriter& {
     out.mark();
     for (const Pickled* item : plain.items) repickle(*item, name, out);

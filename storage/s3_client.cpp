@@ -45,9 +45,9 @@ std::string url_of(const S3Request& request, const S3Access& access) {
 }
 
 struct Download {
-  CURL* handle;
-  const S3Request* request;
-  S3Response* response;
+  CURL* handle = nullptr;
+  const S3Request* request = nullptr;
+  S3Response* response = nullptr;
   bool too_long = false;
 
   static size_t receive(char* data, size_t /*size*/, size_t bytes, void* opaque) {
@@ -55,7 +55,8 @@ struct Download {
     curl_easy_getinfo(handle, CURLINFO_RESPONSE_CODE, &response->status);
     const bool success = response->status / 100 == 2;
     const bool direct = success && !request->into.empty();
-    too_long = response->received + bytes > (direct ? request->into.size() : success ? request->limit : kMiB);
+    const uint64_t limit = success ? request->limit : kMiB;
+    too_long = response->received + bytes > (direct ? request->into.size() : limit);
     if (too_long) return 0;
     if (direct) {
       std::memcpy(request->into.data() + response->received, data, bytes);
