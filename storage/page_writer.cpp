@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <future>
+#include <mutex>
 
 namespace stillframe {
 namespace {
@@ -65,8 +66,13 @@ int write_plainly(int fd, Bytes content, uint64_t offset) {
 
 int stream_pages(int fd, Bytes content, uint64_t start, const OnPart& on_part) {
   io_uring ring{};
-  if (io_uring_queue_init(kPartsInFlight, &ring, 0) == 0) {
-    const std::unique_ptr<io_uring, decltype(&io_uring_queue_exit)> closer(&ring, io_uring_queue_exit);
+  // liburing maps memory behind TSan's back. This shows it that a ring at another's address comes after it.
+  static std::mutex mapping;
+  if ((std::scoped_lock(mapping), io_uring_queue_init(kPartsInFlight, &ring, 0)) == 0) {
+    const std::shared_ptr<io_uring> closer(&ring, [](io_uring* used) {
+      const std::scoped_lock lock(mapping);
+      io_uring_queue_exit(used);
+    });
     return write_through_ring(ring, fd, content, start, on_part);
   }
   auto writing = std::async(std::launch::async, write_plainly, fd, content, start);
