@@ -1,7 +1,6 @@
 #include "storage/reuse.hpp"
 
 #include <algorithm>
-#include <ranges>
 
 #include "core/error.hpp"
 #include "core/parallel.hpp"
@@ -102,10 +101,11 @@ bool Reuse::is_whole(const std::string& path, const DataFile& file) const {
 }
 
 std::vector<Reuse::Earlier> Reuse::earlier_steps() {
-  const History history = surveyor_.survey().history;
+  History history = surveyor_.survey().history;
+  std::ranges::reverse(history);
   const auto neighbour = newest_survivor(history, save_);
   std::vector<Earlier> found;
-  for (const Commit& commit : std::views::reverse(history)) {
+  for (const Commit& commit : history) {
     if (commit.set_aside) break;  // Older checkpoints may share the damaged copy.
     const bool is_neighbour = neighbour && neighbour->sequence == commit.sequence;
     if (found.size() >= kCandidates && !is_neighbour) continue;
