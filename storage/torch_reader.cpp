@@ -112,7 +112,7 @@ bool lies_in_storage(const PickledTensor& tensor, uint64_t elements) {
     if (tensor.strides[d] < 0 || std::cmp_greater(tensor.strides[d], kMaxTensorBytes)) return false;
     last += static_cast<__int128_t>(tensor.shape[d] - 1) * tensor.strides[d];
   }
-  return last < static_cast<__int128_t>(kMaxTensorBytes) && std::cmp_less(static_cast<int64_t>(last), elements);
+  return std::cmp_less(static_cast<int64_t>(std::min<__int128_t>(last, INT64_MAX)), elements);
 }
 
 FileTensors parse_torch_save(const Reader& file) { return TensorFinder(file).find(); }
