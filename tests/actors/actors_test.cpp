@@ -71,6 +71,13 @@ TEST_F(Actors, NamesStayTextInTheLogAndOnTheTerminal) {
   EXPECT_THAT(store->read_all("log.jsonl", kMiB), testing::EndsWith("\"a\\\"\\n\\u001b[2J{}\xef\xbf\xbd\"}\n"));
 }
 
+TEST_F(Actors, TheLogRotatesAndKeepsTwoOlderFiles) {
+  for (int i = 0; i < 8; ++i) log.write({Level::info, "noise", std::string(9 * kMiB, 'x')});
+  std::vector<std::string> names = store->list("");
+  std::erase(names, kControlFolder);
+  EXPECT_THAT(names, testing::UnorderedElementsAre("log.jsonl", "log.1.jsonl", "log.2.jsonl"));
+}
+
 TEST(HostMemory, IsTheLeastOfTheMachineAndItsControlGroups) {
   const TemporaryFolder root;
   const auto write = [&](const std::string& path, const std::string& text) {
