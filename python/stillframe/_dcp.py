@@ -228,7 +228,7 @@ def load(
     folder = find_checkpoint(peers, lambda: _folder(checkpoint_id, storage_reader, planner))
 
     def plan() -> Load:
-        source = CheckpointSource.open(folder, peers, workers.runtime, workers.crew)
+        source = CheckpointSource.open(folder, peers.rank, peers.world_size, workers.runtime, workers.crew)
         planned = Load(
             source, Layouts(), workers.runtime.device, not getattr(planner, "allow_partial_load", False), cast
         )

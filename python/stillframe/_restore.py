@@ -109,7 +109,7 @@ class Restoration:
         self._borrowed = False
 
         def plan() -> Load:
-            source = CheckpointSource.open(path, peers, self._runtime, session.crew)
+            source = CheckpointSource.open(path, peers.rank, peers.world_size, self._runtime, session.crew)
             opened.append(source.checkpoint)
             if source.checkpoint.format not in ("stillframe", "DCP"):
                 raise CheckpointError(f"{os.fsdecode(path)} holds only weights. Pass it as restore(initial=...)")

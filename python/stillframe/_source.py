@@ -81,9 +81,9 @@ class CheckpointSource(Source):
         self._pickles: dict[str, tuple[object, dict[str, bytearray]]] = {}
 
     @classmethod
-    def open(cls, location: bytes, peers: _native.Peers, runtime: Runtime, crew: _native.Crew) -> Self:
+    def open(cls, location: bytes, rank: int, world_size: int, runtime: Runtime, crew: _native.Crew) -> Self:
         """The checkpoint at a location, as this rank should see it."""
-        checkpoint = _native.Checkpoint(location, peers.rank, peers.world_size)
+        checkpoint = _native.Checkpoint(location, rank, world_size)
         source = cls(checkpoint, runtime, crew, checkpoint.rank)
         source.saves = {os.fsdecode(location): checkpoint.save_id}
         return source

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from stillframe import _native, _trees
+from stillframe import _trees
 from stillframe._dcp import _workers
 from stillframe._description import Path as EntryPath
 from stillframe._description import rank_path
@@ -53,8 +53,7 @@ class StateWithoutWeights(JobState):
 
 def _load_of(path: Path, rank: int, world_size: int, device: torch.device, strict: bool) -> Load:
     workers = _workers()
-    checkpoint = _native.Checkpoint(os.fsencode(path), rank, world_size)
-    source = CheckpointSource(checkpoint, workers.runtime, workers.crew, checkpoint.rank)
+    source = CheckpointSource.open(os.fsencode(path), rank, world_size, workers.runtime, workers.crew)
     return Load(source, Layouts(), device, strict, cast=True)
 
 
@@ -87,7 +86,7 @@ class Saved:
         self._load = self._guarded(lambda: _load_of(path, rank, world_size, torch.device("cpu"), strict=True))
         self.world_size = self._load.source.world_size
         self.has_same_ranks = self.world_size == world_size
-        self._rank = rank if self.has_same_ranks else 0
+        self._rank = self._load.source.rank
 
     def _guarded(self, work: Callable[[], Any]) -> Any:
         with explaining_damage(), as_checkpoint_error(f"reading {self._path}"):

@@ -146,7 +146,7 @@ def fill_weights(
     location = find_checkpoint(peers, lambda: location_of(path))
 
     def plan() -> Load:
-        source = WeightSource(CheckpointSource.open(location, peers, runtime, crew))
+        source = WeightSource(CheckpointSource.open(location, peers.rank, peers.world_size, runtime, crew))
         models = [ModuleState(root, modules, Directory()) for root, modules in objects.models.items()]
         matches = [source.add(model, prefix) for model in models]
         load = Load(source, Layouts(), runtime.device, strict, cast)
